@@ -1,0 +1,54 @@
+"""Tells the user on stderr which step is under way, and that a long one is still alive."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+# Between reports on one step. A terminal rewrites its line, and a log gains one.
+_TERMINAL_SECONDS = 0.5
+_LOG_SECONDS = 10.0
+
+
+class Progress:
+    def __init__(self, verbose: bool) -> None:
+        self.verbose = verbose
+        # Capture redirects sys.stderr for a while.
+        self._stream = sys.stderr
+        self._rewrites = self._stream.isatty() and not verbose
+
+    def say(self, text: str) -> None:
+        self._write(f"pplaunch: {text}\n")
+
+    def note(self, text: str) -> None:
+        self.say(f"note: {text}")
+
+    @contextlib.contextmanager
+    def step(self, what: str, done: Callable[[], float] | None = None) -> Iterator[None]:
+        """`done` gives the finished share, where that can be known."""
+        began = time.monotonic()
+        ended = threading.Event()
+
+        def show(detail: str) -> None:
+            self._write(f"pplaunch: {what}{detail}" + ("" if self._rewrites else "\n"))
+
+        def report() -> None:
+            while not ended.wait(_TERMINAL_SECONDS if self._rewrites else _LOG_SECONDS):
+                share = f"{min(done(), 1):.0%}, " if done else ""
+                show(f" ({share}{time.monotonic() - began:.0f} s)")
+
+        show("")
+        reporter = threading.Thread(target=report, daemon=True)
+        reporter.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            reporter.join()
+            if self._rewrites:
+                self.say(f"{what} ({time.monotonic() - began:.1f} s)")
+
+    def _write(self, text: str) -> None:
+        self._stream.write("\r\x1b[K" + text if self._rewrites else text)
+        self._stream.flush()
