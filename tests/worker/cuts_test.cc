@@ -45,6 +45,23 @@ TEST_CASE("every use of a buffer that changes stays on one stage") {
   CHECK(cuts.state() == buffer);
 }
 
+TEST_CASE("a resident value is never live, and no cut falls where it or a view of it is in use") {
+  GraphBuilder b;
+  const ValueId hidden = b.call({b.input("x")});
+  const ValueId cache = b.input("cache");
+  const ValueId grown = b.call({cache, hidden});
+  const ValueId mixed = b.call({b.view(grown), hidden});
+  b.returning(b.call({mixed}));
+  const Cuts cuts(b.returning(grown), {{cache, grown, 100}});
+  CHECK(cuts.allowed() == Positions{1, 4});
+  CHECK(cuts.live(1) == std::vector{hidden});
+  CHECK(cuts.live(4) == std::vector{mixed});
+  CHECK(cuts.residents(0, 1).empty());
+  CHECK(cuts.residents(1, 4).size() == 1);
+  CHECK(cuts.resident_bytes(1, 4) == 100);
+  CHECK(cuts.resident_bytes(4, 5) == 0);
+}
+
 TEST_CASE("no cut crosses a value that cannot be sent") {
   GraphBuilder b;
   const ValueId object = b.call({b.input("x")});

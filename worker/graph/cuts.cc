@@ -15,6 +15,8 @@ namespace {
 struct Memory {
   size_t first_use = std::numeric_limits<size_t>::max();
   size_t use_end = 0;
+  size_t touch_end = 0;  // read or made; unlike use_end, not extended for an output of the model
+  size_t first_touch = std::numeric_limits<size_t>::max();
   size_t write_end = 0;
   size_t edit_end = 0;
   size_t restride_end = 0;
@@ -59,6 +61,12 @@ class Memories {
       if (restrides) memory.restride_end = index + 1;
       if (graph.values[id].stored) memory.stored = id;
     }
+    for (const auto* ids : {&step.inputs, &step.outputs}) {
+      for (const ValueId id : *ids) {
+        of(id).first_touch = std::min(of(id).first_touch, index);
+        of(id).touch_end = index + 1;
+      }
+    }
     for (const ValueId id : step.writes) of(id).write_end = index + 1;
     for (const ValueId id : step.edits) of(id).edit_end = index + 1;
   }
@@ -94,7 +102,7 @@ std::string obstacle_among(const Graph& graph, const std::vector<ValueId>& live,
 
 }  // namespace
 
-Cuts::Cuts(const Graph& graph) {
+Cuts::Cuts(const Graph& graph, std::vector<Resident> residents) : residents_(std::move(residents)) {
   find_live_values(graph);
   find_obstacles(graph);
 }
@@ -105,6 +113,14 @@ std::vector<size_t> Cuts::allowed() const {
     if (obstacles_[position].empty()) positions.push_back(position);
   }
   return positions;
+}
+
+std::vector<Resident> Cuts::residents(size_t begin, size_t end) const {
+  std::vector<Resident> kept;
+  for (size_t i = 0; i < residents_.size(); ++i) {
+    if (homes_[i] >= begin && homes_[i] < end) kept.push_back(residents_[i]);
+  }
+  return kept;
 }
 
 void Cuts::find_live_values(const Graph& graph) {
@@ -120,6 +136,7 @@ void Cuts::find_live_values(const Graph& graph) {
   for (const Output& output : graph.outputs) {
     end[output.value] = (last_use_[output.value] = count) + 1;
   }
+  for (const Resident& resident : residents_) end[resident.before] = end[resident.after] = 0;
   live_.resize(count + 1);
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     if (graph.values[id].stored) continue;
@@ -142,6 +159,19 @@ void Cuts::find_obstacles(const Graph& graph) {
     state_ = memory.stored;
     for (size_t position = memory.first_use + 1; position < memory.use_end; ++position) {
       obstacles_[position] = cat("the model updates ", value.name, ", and uses it on both sides");
+    }
+  }
+
+  resident_bytes_before_.assign(live_.size(), 0);
+  for (const Resident& resident : residents_) {
+    const Memory& before = memories.of(resident.before);
+    const Memory& after = memories.of(resident.after);
+    const size_t end = std::max(before.touch_end, after.touch_end);
+    const size_t home = std::min({before.first_touch, after.first_touch, end});
+    homes_.push_back(home);
+    for (size_t position = home + 1; position < live_.size(); ++position) {
+      resident_bytes_before_[position] += resident.bytes;
+      if (position < end) obstacles_[position] = "a key-value cache is in use on both sides";
     }
   }
 }

@@ -12,11 +12,19 @@
 
 namespace pplaunch {
 
+// An input whose next value is an output, such as a key-value cache. One stage keeps it between
+// runs, so it is never sent, and no cut falls among the steps that use it or a view of it.
+struct Resident {
+  ValueId before = 0;
+  ValueId after = 0;
+  double bytes = 0;  // the most that it takes, over all micro-batches
+};
+
 class Cuts {
  public:
-  explicit Cuts(const Graph& graph);
+  explicit Cuts(const Graph& graph, std::vector<Resident> residents = {});
 
-  // The values made before the position and needed at or after it, stored ones aside.
+  // The values made before the position and needed at or after it, stored and resident ones aside.
   const std::vector<ValueId>& live(size_t position) const { return live_.at(position); }
 
   // Why the graph must not be cut there. Empty where it may be.
@@ -36,10 +44,19 @@ class Cuts {
   // A stored value that the model overwrites as it runs, if there is one.
   std::optional<ValueId> state() const { return state_; }
 
+  // Those that a stage of steps [begin, end) keeps, in the order in which they were given.
+  std::vector<Resident> residents(size_t begin, size_t end) const;
+  double resident_bytes(size_t begin, size_t end) const {
+    return resident_bytes_before_.at(end) - resident_bytes_before_.at(begin);
+  }
+
  private:
   void find_live_values(const Graph& graph);
   void find_obstacles(const Graph& graph);
 
+  std::vector<Resident> residents_;
+  std::vector<size_t> homes_;  // for each resident, the first step that uses it
+  std::vector<double> resident_bytes_before_;
   std::vector<size_t> last_use_;
   std::vector<size_t> write_end_;
   std::vector<std::vector<ValueId>> live_;

@@ -34,7 +34,8 @@ int64_t most_in_flight(size_t stages) {
 
 Activations::Activations(const Graph& graph, const Cuts& cuts, const Shapes& shapes, size_t stages,
                          int64_t micro_batches)
-    : waiting_(stages == 1
+    : cuts_(cuts),
+      waiting_(stages == 1
                    ? 0
                    : static_cast<double>(std::min(micro_batches, most_in_flight(stages)) - 1)) {
   const Shapes own = without_weight_views(graph, shapes);
@@ -47,7 +48,8 @@ Activations::Activations(const Graph& graph, const Cuts& cuts, const Shapes& sha
 }
 
 double Activations::queued(size_t begin, size_t end) const {
-  return waiting_ * crossing_.at(begin) + std::min(waiting_, 1.0) * crossing_.at(end);
+  return waiting_ * crossing_.at(begin) + std::min(waiting_, 1.0) * crossing_.at(end) +
+         cuts_.resident_bytes(begin, end);
 }
 
 void WeightCounter::add(const Step& step) {

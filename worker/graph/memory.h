@@ -30,10 +30,11 @@ class Activations {
   // What exists while the step runs.
   double during(size_t step) const { return during_.at(step); }
 
-  // What waits to enter a stage of steps [begin, end), and what is leaving it.
+  // What waits to enter a stage of steps [begin, end), what is leaving it, and what it keeps.
   double queued(size_t begin, size_t end) const;
 
  private:
+  const Cuts& cuts_;
   std::vector<double> during_;
   std::vector<double> crossing_;  // by position
   double waiting_;                // how many micro-batches can be waiting for one stage
