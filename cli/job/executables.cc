@@ -72,14 +72,18 @@ fs::path own_folder() {
   return fs::read_symlink("/proc/self/exe", unknown).parent_path();
 }
 
+std::optional<std::string> default_python(const Environment& environment) {
+  for (const fs::path& folder : {invoked_folder(), own_folder()}) {
+    if (is_executable(folder / "python3")) return folder / "python3";
+  }
+  return search_path("python3", environment);
+}
+
 std::string find_python(const Environment& environment) {
   if (const std::string named = variable(environment, "PYTHON_EXEC"); !named.empty()) {
     return find_executable(named, concat(named, " (from PYTHON_EXEC)"), environment);
   }
-  for (const fs::path& folder : {invoked_folder(), own_folder()}) {
-    if (is_executable(folder / "python3")) return folder / "python3";
-  }
-  if (auto found = search_path("python3", environment)) return *found;
+  if (auto found = default_python(environment)) return *found;
   throw Error(
       "there is no python3 beside pplaunch or on PATH. Activate an environment, or name an "
       "interpreter in PYTHON_EXEC.",

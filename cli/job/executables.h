@@ -24,7 +24,10 @@ std::string find_executable(const std::string& name, const std::string& what,
 // The folder of the running binary, with links resolved.
 std::filesystem::path own_folder();
 
-// Throws Error.
+// The Python beside pplaunch, or else on PATH.
+std::optional<std::string> default_python(const Environment& environment);
+
+// The one in PYTHON_EXEC, or else the default. Throws Error.
 std::string find_python(const Environment& environment);
 
 }  // namespace pplaunch

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "cli/job/cluster.h"
+#include "cli/job/executables.h"
 #include "cli/job/program.h"
 #include "cli/job/sources.h"
 #include "cli/options/torchrun.h"
@@ -102,6 +103,13 @@ void limit_threads(Job& job) {
   }
 }
 
+// The pipeline worker may lie far from pplaunch, in a cache. It needs a Python only to tokenize, so
+// it is for the worker to complain of there being none.
+void name_python_for_model(Job& job) {
+  if (!job.program.is_model || !variable(job.environment, "PYTHON_EXEC").empty()) return;
+  if (const auto python = default_python(job.environment)) job.environment["PYTHON_EXEC"] = *python;
+}
+
 }  // namespace
 
 Settings read_settings(const CommandLine& line, const Environment& environment,
@@ -154,6 +162,7 @@ void resolve_settings(Settings& settings) {
   check_ranks(job);
   check_logs(job.logs, settings.origins);
   limit_threads(job);
+  name_python_for_model(job);
 }
 
 }  // namespace pplaunch
