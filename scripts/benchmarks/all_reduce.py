@@ -9,7 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 
-attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 store, rank, size = next(dist.rendezvous("env://"))
 # torchrun keeps the last attempt's keys, whose stale addresses would fail this one.
 dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=rank, world_size=size)

@@ -2,25 +2,49 @@
 
 import argparse
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import launcher
 import nodes
+from measure import Measure
 
-GROUPS = {"launcher": launcher.run, "nodes": nodes.run}
+# What stands before the slash is the group. Each takes the number of rounds.
+BENCHMARKS: dict[str, Callable[[int], Iterator[Measure]]] = {
+    "launcher/start": launcher.starting,
+    "launcher/idle": launcher.idling,
+    "launcher/death": launcher.dying,
+    "launcher/all-reduce": launcher.reducing,
+    "launcher/restart": launcher.restarting,
+    "launcher/relay": launcher.relaying,
+    "nodes/meeting": nodes.meeting,
+    "nodes/heartbeats": nodes.heartbeats,
+}
+
+
+def named(word: str) -> list[str]:
+    names = [name for name in BENCHMARKS if word in (name, name.partition("/")[0])]
+    if not names:
+        raise argparse.ArgumentTypeError(f"there is no {word}. Choose from {', '.join(BENCHMARKS)}")
+    return names
+
+
+def count(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number from 1, but found '{word}'")
+    return int(word)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.groups) - set(GROUPS):
-        parser.error(f"there is no group {unknown.pop()}")
+    choices = f"a group, or one of {', '.join(BENCHMARKS)}. By default, all"
+    parser.add_argument("chosen", nargs="*", type=named, metavar="NAME", help=choices)
+    parser.add_argument("--rounds", type=count, default=3, help="turns of each contender (3)")
+    arguments = parser.parse_intermixed_args()
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip(" \t:")
     print(f"{len(os.sched_getaffinity(0))} cores of {cpu}; load {os.getloadavg()[0]:.1f}")
-    for group in arguments.groups or GROUPS:
-        for measure in GROUPS[group](arguments.rounds):
+    for name in [name for names in arguments.chosen for name in names] or BENCHMARKS:
+        for measure in BENCHMARKS[name](arguments.rounds):
             measure.show()
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks share: interleaved rounds, and the table that they end in."""
 
+import contextlib
 import os
 import statistics
 import sys
@@ -42,12 +43,15 @@ class Measure:
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], float]], rounds: int, quick_rounds: int = 1
+    contenders: Mapping[str, Callable[[], float]],
+    rounds: int,
+    quick_rounds: int = 1,
+    warm_up: bool = True,
 ) -> dict[str, list[float]]:
-    """Takes turns, after one unmeasured turn each. Contenders that start no Python of their own
-    get `quick_rounds` turns in each round."""
+    """Takes turns, after one unmeasured round unless the files are known to be cached. Contenders
+    that start no Python of their own get `quick_rounds` turns in each round."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for round_number in range(rounds + 1):
+    for round_number in range(0 if warm_up else 1, rounds + 1):
         for turn in range(quick_rounds):
             for name, run in contenders.items():
                 if turn == 0 or name not in ("torchrun", "accelerate"):
@@ -58,11 +62,14 @@ def interleave(
 
 
 def family(root: int) -> list[int]:
-    """A process and its descendants."""
+    """A process and its descendants. Not every kernel has /proc/PID/task/TID/children."""
+    parents = {}
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):  # It has ended meanwhile.
+            parents[int(status.parent.name)] = field(status, "PPid")
     found = [root]
     for pid in found:
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            found += map(int, children.read_text().split())
+        found += [child for child, parent in parents.items() if parent == pid]
     return found
 
 

@@ -21,20 +21,24 @@ def one_job(agents: int, seconds: int) -> dict[str, float]:
         try:
             crowd = [str(BIN / "pplaunch-crowd"), port, str(agents), str(seconds)]
             figures: dict[str, float] = json.loads(subprocess.check_output(crowd))
-            return figures | {"memory": (field(status, "VmHWM") - before) / 1024}
+            return figures | {"memory": field(status, "VmHWM") - before}
         finally:
             server.terminate()
 
 
-def run(rounds: int) -> Iterator[Measure]:
+def meeting(rounds: int) -> Iterator[Measure]:
+    """For each agent, so that the ratios between sizes are 1 where the growth is linear."""
     jobs = [{size: one_job(size, 0) for size in SIZES} for _ in range(rounds)]
     for key, name, unit in [
         ("meet", "Rendezvous", "ms"),
         ("spread", "Spreading one failure", "ms"),
-        ("memory", "The coordinator's added memory", "MiB"),
+        ("memory", "The coordinator's added memory", "KiB"),
     ]:
-        samples = {f"{size} agents": [job[size][key] for job in jobs] for size in reversed(SIZES)}
-        yield Measure(name, unit, samples)
+        samples = {f"{n} agents": [job[n][key] / n for job in jobs] for n in reversed(SIZES)}
+        yield Measure(name, f"{unit} for each agent", samples)
+
+
+def heartbeats(_rounds: int) -> Iterator[Measure]:
     lost = one_job(SIZES[-1], HEARTBEAT_SECONDS)["lost"]
     yield Measure(
         "Ended falsely in a minute of heartbeats", "agents", {f"{SIZES[-1]} agents": [lost]}
