@@ -6,6 +6,7 @@
 #include "tests/support/catch.h"
 #include "tests/worker/graph_builder.h"
 #include "worker/base/error.h"
+#include "worker/graph/cost.h"
 
 namespace pplaunch {
 namespace {
@@ -51,9 +52,44 @@ TEST_CASE("a heavy layer gets a stage of its own") {
 }
 
 TEST_CASE("a cut goes between layers unless that unbalances the stages") {
-  // Of 11 layers, 6 and 5 is near enough. Of 3, 2 and 1 is not.
-  CHECK(plan(chain(std::vector(11, kMegabyte), 4), 2)[1] % 4 == 0);
-  CHECK(plan(chain(std::vector(3, kMegabyte), 4), 2)[1] == 6);
+  // Of 61 layers, 31 and 30 is near enough. Of 11, 6 and 5 would cost 9% of the rate.
+  CHECK(plan(chain(std::vector(61, kMegabyte), 4), 2)[1] % 4 == 0);
+  CHECK(plan(chain(std::vector(11, kMegabyte), 4), 2)[1] == 22);
+}
+
+TEST_CASE("a table that is only looked up moves no cut, until its stage grows large") {
+  const auto cut_after_table = [](uint64_t layer_bytes) {
+    GraphBuilder b;
+    ValueId x = b.call({b.weight(8 * layer_bytes), b.input("ids")}, "table", "aten::embedding");
+    for (int i = 0; i < 8; ++i) x = b.call({x, b.weight(layer_bytes)}, cat(i), "aten::linear");
+    return plan(b.returning(x), 2)[1];
+  };
+  CHECK(cut_after_table(10 * kMegabyte) == 1 + 4);
+  CHECK(cut_after_table(1000 * kMegabyte) == 1 + 2);
+}
+
+TEST_CASE("few rows are balanced by the weights that they read, and many by arithmetic") {
+  // A head that sees only the last position follows four layers that see every one.
+  const auto cut_for = [](int64_t positions) {
+    GraphBuilder b;
+    ValueId x = b.input("x");
+    for (int i = 0; i < 4; ++i) x = b.call({x, b.weight(4 * kMegabyte)}, cat(i), "aten::linear");
+    const Graph graph = b.returning(b.call({x, b.weight(16 * kMegabyte)}, "head", "aten::linear"));
+    Shapes shapes{.values = {graph.values.size(), floats({positions, 1000})}};
+    shapes.values.back() = floats({1, 4000});
+    return plan_stages(graph, Cuts(graph), shapes, 2)[1];
+  };
+  CHECK(cut_for(1) == 4);
+  CHECK(cut_for(1000) == 2);
+}
+
+TEST_CASE("a view costs only its call, but a change of type costs its bytes") {
+  GraphBuilder b;
+  const Graph graph = b.returning(b.view(b.view(b.input("x"))));
+  Shapes shapes{.values = {graph.values.size(), floats({1'000'000})}};
+  shapes.values.back() = Shape{dtype_from_safetensors("BF16"), {1'000'000}};
+  const std::vector<double> costs = step_costs(graph, shapes);
+  CHECK(costs[1] > 100 * costs[0]);
 }
 
 TEST_CASE("of two equally balanced cuts, the one that sends less wins") {
@@ -105,8 +141,9 @@ TEST_CASE("a GPU with little free memory gets a small stage") {
 TEST_CASE("a model that does not fit is told how many GPUs would do, and they do") {
   const Graph graph = chain(std::vector(10, kMegabyte));
   for (const size_t stages : {1, 2, 3}) {
-    CHECK(refusal_says("4 GPUs with room for 3.50 MB",
-                       [&] { plan(graph, stages, {std::vector(stages, 3.5e6), 3.5e6}); }));
+    CHECK(refusal_says("4 GPUs with room for 3.50 MB", [&] {
+      plan(graph, stages, {std::vector(stages, 3.5e6), 3.5e6});
+    }));
   }
   CHECK(plan(graph, 4, {std::vector(4, 3.5e6), 3.5e6}).size() == 5);
   CHECK(refusal_says("No number of GPUs", [&] { plan(graph, 2, {{0.9e6, 0.9e6}, 0.9e6}); }));

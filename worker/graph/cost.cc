@@ -7,8 +7,10 @@
 namespace pplaunch {
 namespace {
 
-// Dispatching a call, and allocating its result.
-constexpr double kFlopsPerCall = 1000;
+// A core that does 150 GFLOPS in a matrix product reads or writes some 15 GB in a second, and takes
+// 2 us to dispatch a call. With few rows these two are nearly all of the time.
+constexpr double kFlopsPerByte = 10;
+constexpr double kFlopsPerCall = 3e5;
 
 bool is_any(std::string_view op, std::initializer_list<std::string_view> names) {
   return op.starts_with("aten::") && std::ranges::find(names, op.substr(6)) != names.end();
@@ -56,15 +58,6 @@ double multiply_adds(std::string_view op, const std::vector<Shape>& in, const Sh
   return 0;
 }
 
-double weight_bytes(const Graph& graph, const Step& step) {
-  double bytes = 0;
-  for (const ValueId id : step.inputs) {
-    const auto& block = graph.values[id].block;
-    if (block) bytes += static_cast<double>(graph.blocks[*block]);
-  }
-  return bytes;
-}
-
 std::vector<Shape> known(const std::vector<ValueId>& ids, const Shapes& shapes) {
   std::vector<Shape> found;
   for (const ValueId id : ids) {
@@ -73,16 +66,28 @@ std::vector<Shape> known(const std::vector<ValueId>& ids, const Shapes& shapes) 
   return found;
 }
 
+// A weight's size is known even where shapes are not. With no result to see, only weights count.
+double bytes_read(const Graph& graph, const Step& step, const Shapes& shapes, bool has_result) {
+  double bytes = 0;
+  for (const ValueId id : step.inputs) {
+    const auto& block = graph.values[id].block;
+    if (block) bytes += static_cast<double>(graph.blocks[*block]);
+    if (!block && has_result) bytes += bytes_in({id}, shapes);
+  }
+  return bytes;
+}
+
 double cost_of(const Graph& graph, const Step& step, const Shapes& shapes) {
-  const bool is_view =
-      !step.aliases.empty() && step.writes.empty() && step.op.starts_with("aten::");
-  if (is_view) return 0;
-  const double read = is_lookup(step.op) ? 0 : weight_bytes(graph, step);
+  const std::vector<Shape> in = known(step.inputs, shapes);
   const std::vector<Shape> out = known(step.outputs, shapes);
-  const double arithmetic =
-      out.empty() ? 0 : 2 * multiply_adds(step.op, known(step.inputs, shapes), out.front());
-  // A result is written once, and about as much is read to make it.
-  return arithmetic + kFlopsPerByte * (read + 2 * bytes_in(step.outputs, shapes));
+  const bool converts = !in.empty() && !out.empty() && in.front().dtype != out.front().dtype;
+  const bool is_view =
+      !step.aliases.empty() && step.writes.empty() && step.op.starts_with("aten::") && !converts;
+  if (is_view) return 0;
+  const double written = bytes_in(step.outputs, shapes);
+  const double read = is_lookup(step.op) ? written : bytes_read(graph, step, shapes, !out.empty());
+  const double arithmetic = out.empty() ? 0 : 2 * multiply_adds(step.op, in, out.front());
+  return arithmetic + kFlopsPerByte * (read + written);
 }
 
 }  // namespace

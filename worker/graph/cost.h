@@ -8,8 +8,8 @@
 
 namespace pplaunch {
 
-// What moving one byte through memory, or to the next stage, is worth in arithmetic.
-inline constexpr double kFlopsPerByte = 4;
+// What sending one byte to the next stage, or receiving it, is worth in arithmetic.
+inline constexpr double kFlopsPerSentByte = 25;
 
 // One estimate for each step. Where shapes are unknown, a step costs what its weights suggest.
 std::vector<double> step_costs(const Graph& graph, const Shapes& shapes);

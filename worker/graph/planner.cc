@@ -11,10 +11,12 @@
 namespace pplaunch {
 namespace {
 
-// A stage's load is its share of the compute and its share of the weights, mixed in this ratio.
-constexpr double kComputePart = 0.75;
-// How much heavier than necessary the heaviest stage may be, for the sake of better cuts.
-constexpr double kSlack = 1.12;
+// How much slower than necessary the slowest stage may be, for the sake of better cuts.
+constexpr double kSlack = 1.02;
+// How many more weights than necessary the largest stage may have, for the sake of speed. A stage
+// with no more than kFewWeights bytes strains no machine, however unequal the shares are.
+constexpr double kWeightSlack = 4.0 / 3;
+constexpr double kFewWeights = 1e9;
 // The search is quadratic in the number of cuts that it considers.
 constexpr size_t kMostCandidates = 1500;
 
@@ -70,7 +72,8 @@ std::vector<Candidate> candidates_of(const Graph& graph, const Cuts& cuts, const
 
 // A possible stage.
 struct Span {
-  float load = 0;    // the whole model's is 1
+  float load = 0;  // its time, where the whole model's is 1
+  float weights = 0;
   double bytes = 0;  // as stage_bytes
 };
 
@@ -81,7 +84,6 @@ Spans spans_between(const std::vector<Candidate>& candidates, const Graph& graph
                     const Shapes& shapes, const Activations& activations) {
   const std::vector<double> costs = step_costs(graph, shapes);
   const double all_compute = std::max(1.0, std::accumulate(costs.begin(), costs.end(), 0.0));
-  const double all_weights = std::max(1.0, weight_bytes(graph, 0, graph.steps.size()));
   Spans spans(candidates.size());
   for (size_t i = 0; i < candidates.size(); ++i) {
     WeightCounter weights(graph);
@@ -94,11 +96,10 @@ Spans spans_between(const std::vector<Candidate>& candidates, const Graph& graph
         peak = std::max(peak, activations.during(step));
         weights.add(graph.steps[step]);
       }
-      const double copying = kFlopsPerByte * (candidates[i].traffic + candidates[j].traffic);
-      const double load = kComputePart * (compute + copying) / all_compute +
-                          (1 - kComputePart) * weights.bytes() / all_weights;
+      const double copying = kFlopsPerSentByte * (candidates[i].traffic + candidates[j].traffic);
       spans[i].push_back(
-          {static_cast<float>(load),
+          {static_cast<float>((compute + copying) / all_compute),
+           static_cast<float>(weights.bytes()),
            weights.bytes() + peak + activations.queued(candidates[i].position, step)});
     }
   }
@@ -112,7 +113,7 @@ struct Path {
 
 // The way through the candidates, in exactly `stages` hops that fit the room, with the lowest
 // score. That is infinite if there is none.
-// `extend(score so far, load of the next stage, candidate that ends it)` gives the new score.
+// `extend(score so far, the next stage, candidate that ends it)` gives the new score.
 template <typename Extend>
 Path best_path(const Spans& spans, size_t stages, const Room& room, Extend extend) {
   const size_t count = spans.size();
@@ -126,7 +127,7 @@ Path best_path(const Spans& spans, size_t stages, const Room& room, Extend exten
       for (size_t to = from + 1; to < count; ++to) {
         const Span& span = spans[from][to - from];
         if (!room.stages.empty() && span.bytes > room.stages[stage]) continue;
-        const double score = extend(scores[from], span.load, to);
+        const double score = extend(scores[from], span, to);
         if (score >= next[to]) continue;
         next[to] = score;
         previous[stage][to] = from;
@@ -202,9 +203,12 @@ Bounds plan_stages(const Graph& graph, const Cuts& cuts, const Shapes& shapes, s
   const std::vector<Candidate> candidates = candidates_of(graph, cuts, shapes, stages);
   const Spans spans = spans_between(candidates, graph, shapes, activations);
 
-  const auto heaviest = [](double score, double load, size_t) { return std::max(score, load); };
-  const double limit = kSlack * best_path(spans, stages, room, heaviest).score;
-  if (limit == kInfinity) {
+  const auto largest = [](double score, const Span& span, size_t) {
+    return std::max<double>(score, span.weights);
+  };
+  const double most_weights =
+      std::max(kFewWeights, kWeightSlack * best_path(spans, stages, room, largest).score);
+  if (most_weights == kInfinity) {
     throw DoesNotFit("the model does not fit: it needs ", format_bytes(spans[0].back().bytes),
                      " of GPU memory, with ", format_bytes(weight_bytes(graph, 0, steps)),
                      " of weights, and the job has room for ",
@@ -213,9 +217,13 @@ Bounds plan_stages(const Graph& graph, const Cuts& cuts, const Shapes& shapes, s
                      gpus_that_would_do(candidates, graph, cuts, shapes, room),
                      ". Or free some memory, or pass --device cpu.");
   }
-  const auto awkwardness = [&](double score, double load, size_t end) {
-    if (load > limit) return kInfinity;
-    const double relative = load * static_cast<double>(stages);
+  const auto slowest = [&](double score, const Span& span, size_t) {
+    return span.weights > most_weights ? kInfinity : std::max<double>(score, span.load);
+  };
+  const double most_load = kSlack * best_path(spans, stages, room, slowest).score;
+  const auto awkwardness = [&](double score, const Span& span, size_t end) {
+    if (span.weights > most_weights || span.load > most_load) return kInfinity;
+    const double relative = span.load * static_cast<double>(stages);
     return score + candidates[end].penalty + relative * relative;
   };
 

@@ -19,9 +19,9 @@ class DoesNotFit : public InputError {
   using InputError::InputError;
 };
 
-// Finds how light the heaviest stage can be, in compute and weights together. Then, of the plans
-// that come close to that, takes the one that cuts between layers and sends least. Only plans
-// that fit the room count; if there is none, DoesNotFit says how many GPUs would do.
+// Finds how quick the slowest stage can be while none has far more weights than it must. Then, of
+// the plans that come close to that, takes the one that cuts between layers and sends least. Only
+// plans that fit the room count; if there is none, DoesNotFit says how many GPUs would do.
 Bounds plan_stages(const Graph& graph, const Cuts& cuts, const Shapes& shapes, size_t stages,
                    const Room& room = {});
 
