@@ -36,12 +36,15 @@ add_library(worker_core STATIC
   model/export/number.cc
   model/export/schema.cc
   model/export/symbolic_shapes.cc
+  model/manifest.cc
   net/message.cc
   net/ring.cc
   net/socket.cc
   run/failure.cc
   run/options.cc
-  run/progress.cc)
+  run/progress.cc
+  schedule/schedule.cc
+  schedule/trace.cc)
 target_link_libraries(worker_core PUBLIC nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 set_property(SOURCE gpu/gpu.cc PROPERTY COMPILE_DEFINITIONS PPLAUNCH_WITHOUT_CUDA="${without_cuda}")
 
@@ -64,8 +67,11 @@ add_library(worker STATIC
   net/store.cc
   run/codec.cc
   run/device.cc
-  run/pipeline_stage.cc
-  run/roles.cc)
+  run/executor.cc
+  run/inference.cc
+  run/phases.cc
+  run/planning.cc
+  run/rank.cc)
 target_link_libraries(worker PUBLIC worker_core libtorch)
 # The time goes into LibTorch's kernels, not these files, and -O2 would add a third to the build.
 target_compile_options(worker PRIVATE -O1)

@@ -12,9 +12,10 @@
 
 #include "worker/base/error.h"
 #include "worker/base/tensor.h"
-#include "worker/net/connect.h"
+#include "worker/data/atomic_file.h"
 #include "worker/run/failure.h"
-#include "worker/run/roles.h"
+#include "worker/run/inference.h"
+#include "worker/run/phases.h"
 
 namespace pplaunch {
 namespace {
@@ -26,36 +27,33 @@ void share_cores(const Environment& job) {
   at::set_num_threads(std::max(1, usable_cores() / job.local_world_size));
 }
 
-// What the caller owns, so that the ring stays open until a failure has been reported. Otherwise
-// the neighbours could fail first, and the launcher stop this rank before it has said why.
-struct Rank {
-  std::optional<Device> device;
-  std::optional<Ring> ring;
-};
-
-void run(const std::vector<std::string>& arguments, Rank& rank) {
+void run(const std::vector<std::string>& arguments, std::optional<Rank>& owner) {
   const Options options = parse_options(arguments);
   const Environment job = Environment::read();
   if (options.help) {
     if (job.rank == 0) std::cout << options_help();
     return;
   }
-  const Device& device = rank.device.emplace(job);
-  if (job.world_size > 1) rank.ring.emplace(connect_neighbours(job), device.carriers());
+  Rank& rank = owner.emplace(options, job);
   share_cores(job);
+  // A path that cannot be written should fail now, not after the run.
+  if (rank.leads() && options.trace) const AtomicFile probe(*options.trace, "trace");
+  if (!rank.leads()) rank.device.answer(*rank.ring());
+  if (!rank.leads() && options.plan_only) return pass_end(rank, rank.ring()->receive());
+
   const c10::InferenceMode inference;
-  if (job.rank == 0) return lead(options, job, device, rank.ring ? &*rank.ring : nullptr);
-  follow(options, job, device, *rank.ring);
+  infer(rank);
 }
 
-[[noreturn]] void leave(Rank& rank, int status) {
+[[noreturn]] void leave(std::optional<Rank>& rank, int status) {
   std::cout.flush();
   std::future<void> closed;
-  if (rank.device && rank.device->is_gpu()) {
-    // Closing the ring aborts its communicators, which ends their kernels. The outcome is settled,
-    // so neither a launcher that has lost a neighbour meanwhile nor a stuck NCCL may change it.
+  if (rank && rank->device.is_gpu()) {
+    // Closing the rings aborts their communicators, which ends their kernels. The outcome is
+    // settled, so neither a launcher that has lost a neighbour meanwhile nor a stuck NCCL may
+    // change it.
     std::signal(SIGTERM, SIG_IGN);
-    closed = std::async(std::launch::async, [&] { rank.ring.reset(); });
+    closed = std::async(std::launch::async, [&] { rank->close(); });
     closed.wait_for(kTimeToClose);
   }
   // Unregistering LibTorch's thousands of operators would take longer than a small run.
@@ -69,7 +67,9 @@ int main(int argc, char** argv) {
   // A file size limit should be an error with a message, like a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
   const bool launcher_prints = argc > 1 && std::string_view(argv[1]) == "--errors-to-file";
-  pplaunch::Rank rank;
+  // Its rings stay open until a failure has been reported. Otherwise the neighbours could fail
+  // first, and the launcher stop this rank before it has said why.
+  std::optional<pplaunch::Rank> rank;
   int status = 0;
   try {
     pplaunch::run({argv + (launcher_prints ? 2 : 1), argv + argc}, rank);

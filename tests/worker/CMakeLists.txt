@@ -6,6 +6,7 @@ add_unit_tests(worker_tests
     expression_test.cc
     placement_test.cc
     planner_test.cc
+    schedule_test.cc
     socket_test.cc
     tensor_files_test.cc
   LIBRARIES worker_core)

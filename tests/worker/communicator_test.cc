@@ -25,7 +25,7 @@ TEST_CASE("NCCL sends from a GPU to itself") {
   poll_while_connected(no_socket, gpu->mark());
 
   std::mutex turns;
-  Communicator communicator(lane, no_socket, turns);
+  Communicator communicator(lane, no_socket, turns, Place::kAlone);
   communicator.join(Communicator::make_id(), 0, 1);
   communicator.exchange(0, sent, received);
   for (size_t i = 0; i < parts.size(); ++i) CHECK((content_of(received[i]) == parts[i]));

@@ -41,9 +41,12 @@ struct Rank {
   std::unique_ptr<Gpu> gpu;
   std::optional<Ring> ring;
 
+  OpenCarrier carriers(Direction direction) const {
+    return gpu ? std::bind_front(&Gpu::open, gpu.get(), direction) : OpenCarrier();
+  }
+
   void join(Neighbours neighbours) {
-    ring.emplace(std::move(neighbours),
-                 gpu ? std::bind_front(&Gpu::open, gpu.get()) : OpenCarrier());
+    ring.emplace(std::move(neighbours), carriers(Direction::kForward));
   }
 
   // The first part is the header. Of the others, every second one stays on the host.
@@ -129,6 +132,32 @@ TEST_CASE("both ranks send far more than a socket holds before either receives")
     for (const auto& parts : messages) {
       CHECK(holds(ranks.zero.ring->receive(), parts));
       CHECK(holds(ranks.one.ring->receive(), parts));
+    }
+  }
+}
+
+TEST_CASE("activations and gradients cross on one link, again and again") {
+  for (const Route& route : routes()) {
+    INFO(route.name);
+    TwoRanks ranks(route);
+    const Endpoint endpoint(route.tcp);
+    auto [to_zero, from_one] = endpoint.link();
+    auto [to_one, from_zero] = endpoint.link();
+    Ring zero_back({std::move(from_one), std::move(to_one), 1, 1},
+                   ranks.zero.carriers(Direction::kBackward));
+    Ring one_back({std::move(from_zero), std::move(to_zero), 0, 0},
+                  ranks.one.carriers(Direction::kBackward));
+    if (route.transport) one_back.use(*route.transport);
+
+    constexpr int kTimes = 20;
+    const std::vector<std::string> parts = {"large", noise(1'000'000)};
+    for (int i = 0; i < kTimes; ++i) {
+      ranks.zero.ring->send(ranks.zero.message(parts));
+      one_back.send(ranks.one.message(parts));
+    }
+    for (int i = 0; i < kTimes; ++i) {
+      CHECK(holds(ranks.one.ring->receive(), parts));
+      CHECK(holds(zero_back.receive(), parts));
     }
   }
 }

@@ -47,12 +47,12 @@ fs::path follow_links(fs::path path) {
 
 }  // namespace
 
-AtomicFile::AtomicFile(std::string path)
-    : path_(std::move(path)), target_(follow_links(fs::path(".") / path_)) {
+AtomicFile::AtomicFile(std::string path, std::string_view role)
+    : path_(std::move(path)), role_(role), target_(follow_links(fs::path(".") / path_)) {
   struct stat existing{};
   const bool exists = ::stat(path_.c_str(), &existing) == 0;
   if (exists && !S_ISREG(existing.st_mode)) {
-    throw InputError("--output ", path_, " is ",
+    throw InputError("--", role_, " ", path_, " is ",
                      S_ISDIR(existing.st_mode) ? "a folder" : "not a regular file",
                      ". Name a file, or leave the option out.");
   }
@@ -68,7 +68,7 @@ AtomicFile::AtomicFile(std::string path)
   if (!fd_) {
     const int code = errno;
     removed_on_signal = nullptr;
-    throw InputError("cannot write the output file ", path_, ": ", error_text(code), ". ",
+    throw InputError("cannot write the ", role_, " file ", path_, ": ", error_text(code), ". ",
                      code == ENOENT ? "Create its folder first." : "Choose another path.");
   }
   if (exists) ::fchmod(fd_.get(), existing.st_mode & 0777);
@@ -108,6 +108,11 @@ void AtomicFile::read(int fd, uint64_t offset, char* bytes, uint64_t size) const
   }
 }
 
+void AtomicFile::append(std::string_view bytes) {
+  write(fd(), appended_, bytes.data(), bytes.size());
+  appended_ += bytes.size();
+}
+
 void AtomicFile::commit() {
   if (::fsync(fd_.get()) != 0) fail(errno);
   if (temporary_.empty()) {
@@ -121,12 +126,20 @@ void AtomicFile::commit() {
   if (::rename(temporary_.c_str(), target_.c_str()) != 0) fail(errno);
   removed_on_signal = nullptr;
   temporary_.clear();
+  sync_folder(target_.parent_path());
 }
 
 void AtomicFile::fail(int code) const {
   const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
-  throw Error("cannot write the output file ", path_, ": ", error_text(code),
+  throw Error("cannot write the ", role_, " file ", path_, ": ", error_text(code),
               ". It is as it was before.", full ? " Free some space, or choose another disk." : "");
+}
+
+void sync_folder(const fs::path& folder) {
+  const Fd fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!fd || ::fsync(fd.get()) == 0 || errno == EINVAL || errno == EOPNOTSUPP) return;
+  const int code = errno;
+  throw Error("cannot write the folder ", folder.string(), ": ", error_text(code), ".");
 }
 
 }  // namespace pplaunch

@@ -14,8 +14,9 @@ namespace pplaunch {
 
 class AtomicFile {
  public:
-  // Throws InputError where the path cannot be written. A symbolic link is followed.
-  explicit AtomicFile(std::string path);
+  // Throws InputError where the path cannot be written. A symbolic link is followed. `role` words
+  // the errors.
+  explicit AtomicFile(std::string path, std::string_view role = "output");
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
@@ -28,6 +29,8 @@ class AtomicFile {
   // These take this file's descriptor, or a scratch file's.
   void write(int fd, uint64_t offset, const char* bytes, uint64_t size) const;
   void read(int fd, uint64_t offset, char* bytes, uint64_t size) const;
+  // Writes after what earlier calls of this have written.
+  void append(std::string_view bytes);
 
   // Makes the content durable, and puts it in the path's place.
   void commit();
@@ -37,9 +40,14 @@ class AtomicFile {
   [[noreturn]] void fail(int code) const;
 
   std::string path_;  // as the user gave it
+  std::string role_;
   std::filesystem::path target_;
   std::string temporary_;  // empty while the file has no name
   Fd fd_;
+  uint64_t appended_ = 0;
 };
+
+// Makes the folder's entries durable, on a file system that lets a folder be synchronised.
+void sync_folder(const std::filesystem::path& folder);
 
 }  // namespace pplaunch

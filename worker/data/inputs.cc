@@ -46,7 +46,9 @@ at::Tensor copy_rows(const at::Tensor& tensor, const MicroBatch& batch) {
   Sizes sizes = tensor.sizes().vec();
   sizes.front() = batch.padded_rows;
   at::Tensor copy = at::empty(sizes, tensor.options());
-  copy.narrow(0, 0, batch.rows).copy_(tensor.narrow(0, batch.first_row, batch.rows));
+  const int64_t to_end = std::min(batch.rows, tensor.size(0) - batch.first_row);
+  copy.narrow(0, 0, to_end).copy_(tensor.narrow(0, batch.first_row, to_end));
+  copy.narrow(0, to_end, batch.rows - to_end).copy_(tensor.narrow(0, 0, batch.rows - to_end));
   // Padding repeats a real row, which the model is sure to accept.
   copy.narrow(0, batch.rows, batch.padded_rows - batch.rows)
       .copy_(tensor.select(0, batch.first_row));
@@ -154,16 +156,16 @@ void Inputs::take(const Input& input, size_t index, const IValue& value,
                        : number_as(input.type, *arguments_[index].number);
 }
 
-Stack Inputs::slice(const std::vector<ValueId>& wanted, const Batching& batching,
-                    int64_t index) const {
+Stack Inputs::slice(const std::vector<ValueId>& wanted, const std::vector<bool>& split,
+                    const MicroBatch& batch) const {
   Stack stack;
   for (const ValueId id : wanted) {
     const size_t input = indices_.at(id);
     const IValue& value = values_[input];
     if (!value.isTensor()) {
       stack.push_back(value);
-    } else if (batching.split[input]) {
-      stack.emplace_back(copy_rows(value.toTensor(), batching.at(index)));
+    } else if (split[input]) {
+      stack.emplace_back(copy_rows(value.toTensor(), batch));
     } else {
       stack.emplace_back(value.toTensor().clone(c10::MemoryFormat::Contiguous));
     }

@@ -20,8 +20,10 @@ class Inputs {
 
   const Arguments& arguments() const { return arguments_; }
 
-  // Copies of the wanted inputs, cut down to the micro-batch. The model may write to them.
-  Stack slice(const std::vector<ValueId>& wanted, const Batching& batching, int64_t index) const;
+  // Copies of the wanted inputs, which the model may write to. Those that are `split` are cut down
+  // to the micro-batch, whose rows go on at the first where they pass the last.
+  Stack slice(const std::vector<ValueId>& wanted, const std::vector<bool>& split,
+              const MicroBatch& batch) const;
 
  private:
   Leaves read(const std::string& path);

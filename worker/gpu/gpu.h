@@ -22,7 +22,8 @@ class Gpu {
   virtual std::function<bool()> mark() const = 0;
 
   // As OpenCarrier. The Gpu must outlive the carrier.
-  virtual std::unique_ptr<Carrier> open(Transport transport, End end, const Fd& socket) = 0;
+  virtual std::unique_ptr<Carrier> open(Direction direction, Transport transport, End end,
+                                        const Fd& socket) = 0;
 };
 
 // Takes the visible device `local_rank`, modulo their number, for the calling thread. Must come

@@ -56,7 +56,13 @@ Model load_model(const std::string& path, c10::Device device) {
   if (!Archive::is_zip(*file)) refuse_non_archive(*file);
   const auto archive = std::make_shared<Archive>(file);
   Model model = load_archive(archive, device);
-  model.fingerprint = cat(file->size(), '/', archive->id(), '/', model.graph.steps.size());
+  model.identity = cat(file->size(), '/', archive->id());
+  model.fingerprint = cat(model.identity, '/', model.graph.steps.size());
+  model.extra = [archive](const std::string& name) {
+    const std::string record = "extra/" + name;
+    return archive->has(record) ? std::optional(archive->read(record)) : std::nullopt;
+  };
+  if (const auto text = model.extra("pplaunch.json")) model.manifest = Manifest::parse(*text, path);
   return model;
 }
 

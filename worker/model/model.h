@@ -9,6 +9,7 @@
 
 #include "worker/base/tensor.h"
 #include "worker/graph/graph.h"
+#include "worker/model/manifest.h"
 
 namespace pplaunch {
 
@@ -16,6 +17,16 @@ using Stack = std::vector<c10::IValue>;
 
 // Replaces a step's inputs on the stack with its outputs.
 using Kernel = std::function<void(Stack&)>;
+
+// A named tensor of the module that was saved.
+struct Weight {
+  enum class Role { kTrained, kFrozen, kBuffer, kTransient };  // the last is not in a state_dict
+
+  ValueId value = 0;
+  Role role = Role::kTransient;
+  Shape shape;
+  Sizes strides;
+};
 
 struct Model {
   c10::Device device = c10::kCPU;  // what every device that the file names becomes
@@ -31,8 +42,14 @@ struct Model {
   std::function<Leaves()> example;
   bool example_is_made_up = false;
 
+  std::vector<Weight> weights;  // only torch.export files list them
+  Manifest manifest;
+  // The content of a record in the archive's folder extra/, if there is one of that name.
+  std::function<std::optional<std::string>(const std::string& name)> extra;
+
   std::string format;       // for people
-  std::string fingerprint;  // equal for copies of one file
+  std::string identity;     // equal for copies of one file. Checkpoints store it
+  std::string fingerprint;  // also differs where two workers make other steps of one file
   std::vector<std::string> notes;
 
   void add(Step step, Kernel kernel) {

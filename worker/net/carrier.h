@@ -18,6 +18,9 @@ enum class Transport : uint8_t {
   kToHost,  // the same way, but it stays in the receiver's host memory
 };
 
+// Of a ring: towards later stages, or towards earlier ones.
+enum class Direction : uint8_t { kForward, kBackward };
+
 enum class End : uint8_t { kSending, kReceiving };
 
 // One end of a connection. One thread makes, uses and destroys it. A call returns when its transfer

@@ -18,17 +18,21 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kConnectTimeout = 600s;
 constexpr auto kSayWaitingAfter = 20s;
 
-std::string unix_name(const Environment& job, int rank) {
+std::string_view suffix(Direction direction) {
+  return direction == Direction::kForward ? "" : "-back";
+}
+
+std::string unix_name(const Environment& job, int rank, Direction direction) {
   return cat("pplaunch-", ::geteuid(), '-', std::hex, std::hash<std::string>()(job.attempt),
-             std::dec, '-', rank);
+             std::dec, '-', rank, suffix(direction));
 }
 
 std::string greeting(std::string_view token) {
   return cat("pplaunch-worker ", kProtocolVersion, ' ', token, '\n');
 }
 
-std::string address_key(int rank) {
-  return cat("the address of rank ", rank);
+std::string address_key(int rank, Direction direction) {
+  return cat("the address of rank ", rank, suffix(direction));
 }
 
 std::string node_key(int rank) {
@@ -45,15 +49,15 @@ Fd wait_for(const Environment& job, int peer, std::string_view where, Attempt at
               " s. Check that it started, and that no firewall lies between the nodes.");
 }
 
-Fd connect_next(const Environment& job, Store* store) {
-  std::string token = unix_name(job, job.next_rank());
+Fd connect_next(const Environment& job, Store* store, Direction direction) {
+  std::string token = unix_name(job, job.next_rank(), direction);
   Fd socket;
   if (store == nullptr) {
     socket = wait_for(job, job.next_rank(), "",
                       [&](Deadline limit) { return connect_unix(token, limit); });
   } else {
     // "PROTOCOL HOST PORT TOKEN". A listener on the master's machine leaves the host empty.
-    const auto fields = split(store->get(address_key(job.next_rank())), ' ');
+    const auto fields = split(store->get(address_key(job.next_rank(), direction)), ' ');
     if (fields.size() != 4 || fields[0] != cat(kProtocolVersion)) {
       throw InputError("rank ", job.next_rank(), " speaks protocol ", fields[0], ", and rank ",
                        job.rank, " protocol ", kProtocolVersion,
@@ -72,36 +76,40 @@ Fd connect_next(const Environment& job, Store* store) {
 
 }  // namespace
 
-Neighbours connect_neighbours(const Environment& job) {
-  std::shared_ptr<Store> store;
-  if (!job.is_single_node()) {
-    store = std::make_shared<Store>(job, kConnectTimeout);
-    store->set(node_key(job.rank), cat(job.node));
-  }
-  const auto is_remote = [&](int rank) {
-    return store && store->get(node_key(rank)) != cat(job.node);
-  };
-  const bool remote_previous = is_remote(job.previous_rank());
-  const bool remote_next = is_remote(job.next_rank());
+Connector::Connector(Environment job) : job_(std::move(job)) {
+  if (job_.is_single_node()) return;
+  store_ = std::make_shared<Store>(job_, kConnectTimeout);
+  store_->set(node_key(job_.rank), cat(job_.node));
+}
 
-  std::string token = unix_name(job, job.rank);
+bool Connector::is_remote(int rank) const {
+  return store_ && store_->get(node_key(rank)) != cat(job_.node);
+}
+
+// In either direction it is the earlier rank that connects, so firewalls see the same.
+Neighbours Connector::connect(Direction direction) const {
+  const bool remote_previous = is_remote(job_.previous_rank());
+  const bool remote_next = is_remote(job_.next_rank());
+
+  std::string token = unix_name(job_, job_.rank, direction);
   const Fd listener = remote_previous ? listen_tcp() : listen_unix(token);
   if (remote_previous) {
     std::random_device random;
     token = cat(std::hex, random(), random(), random(), random());
-    const std::string host = job.rank == 0 ? "" : local_address_towards(job.master_addr);
-    store->set(address_key(job.rank),
-               cat(kProtocolVersion, ' ', host, ' ', port_of(listener), ' ', token));
+    const std::string host = job_.rank == 0 ? "" : local_address_towards(job_.master_addr);
+    store_->set(address_key(job_.rank, direction),
+                cat(kProtocolVersion, ' ', host, ' ', port_of(listener), ' ', token));
   }
 
-  Neighbours neighbours{.previous_rank = job.previous_rank(), .next_rank = job.next_rank()};
   // Connecting needs only the peer's listener, not its accept, so every rank can do it first.
-  neighbours.next = connect_next(job, remote_next ? store.get() : nullptr);
-  neighbours.previous = wait_for(job, job.previous_rank(), "", [&](Deadline limit) {
+  Fd later = connect_next(job_, remote_next ? store_.get() : nullptr, direction);
+  Fd earlier = wait_for(job_, job_.previous_rank(), "", [&](Deadline limit) {
     return accept_greeting(listener, greeting(token), limit);
   });
-  if (job.rank == 0) neighbours.keep_alive = store;
-  return neighbours;
+  if (direction == Direction::kForward) {
+    return {std::move(earlier), std::move(later), job_.previous_rank(), job_.next_rank()};
+  }
+  return {std::move(later), std::move(earlier), job_.next_rank(), job_.previous_rank()};
 }
 
 }  // namespace pplaunch

@@ -9,6 +9,21 @@
 
 namespace pplaunch {
 
-Neighbours connect_neighbours(const Environment& job);
+class Store;
+
+// Rank 0's must outlive every rank's last call of connect(), since it may host the store.
+class Connector {
+ public:
+  explicit Connector(Environment job);
+
+  // Every rank calls this for the same directions, in the same order.
+  Neighbours connect(Direction direction) const;
+
+ private:
+  bool is_remote(int rank) const;
+
+  Environment job_;
+  std::shared_ptr<Store> store_;  // null on a single node
+};
 
 }  // namespace pplaunch

@@ -17,10 +17,10 @@
 namespace pplaunch {
 
 // Part of the greeting, so that workers of different versions never exchange a message.
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 
 struct Message {
-  enum class Kind : uint8_t { kGpus = 1, kPlan, kTransport, kLoaded, kValues, kEnd };
+  enum class Kind : uint8_t { kGpus = 1, kPlan, kTransport, kLoaded, kValues, kControl, kEnd };
 
   Kind kind = Kind::kValues;
   std::string header;

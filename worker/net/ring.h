@@ -21,7 +21,6 @@ struct Neighbours {
   Fd next;
   int previous_rank = 0;
   int next_rank = 0;
-  std::shared_ptr<void> keep_alive;  // what other ranks may still need in order to connect
 };
 
 class Ring {

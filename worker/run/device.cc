@@ -5,6 +5,7 @@
 #include <ATen/ops/ones.h>
 
 #include "worker/base/error.h"
+#include "worker/net/socket.h"
 #include "worker/run/codec.h"
 
 namespace pplaunch {
@@ -66,9 +67,13 @@ c10::Device Device::torch() const {
   return gpu_ ? c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu_->index())) : c10::kCPU;
 }
 
-OpenCarrier Device::carriers() const {
+OpenCarrier Device::carriers(Direction direction) const {
   if (!gpu_) return nullptr;
-  return std::bind_front(&Gpu::open, gpu_.get());
+  return std::bind_front(&Gpu::open, gpu_.get(), direction);
+}
+
+void Device::wait() const {
+  if (gpu_) poll_while_connected(Fd(), gpu_->mark());
 }
 
 Stack Device::take(Stack values) const {

@@ -24,7 +24,10 @@ class Device {
   c10::Device torch() const;
   bool is_gpu() const { return gpu_ != nullptr; }
   // The device must outlive the carriers.
-  OpenCarrier carriers() const;
+  OpenCarrier carriers(Direction direction) const;
+
+  // Returns when the operators that were called until now have finished.
+  void wait() const;
 
   Stack take(Stack values) const;
   // The message waits for the operators that make the values, and this call does not.

@@ -1,6 +1,8 @@
 #include "worker/run/options.h"
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
 #include <filesystem>
 #include <iomanip>
 
@@ -9,40 +11,114 @@
 namespace pplaunch {
 namespace {
 
+// What followed an option.
+struct Given {
+  std::string_view option;
+  std::string text;
+
+  int64_t whole(int64_t least) const {
+    const auto number = parse_integer(text);
+    if (number >= least) return *number;
+    throw InputError(option, " must be a whole number of ", least, " or more, not ", text, ".");
+  }
+
+  // Finite. `fits` says whether it is in the `range`, which is for the message.
+  double real(bool (*fits)(double), std::string_view range) const {
+    double number = 0;
+    const char* end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data(), end, number);
+    if (stop == end && error == std::errc() && std::isfinite(number) && fits(number)) return number;
+    throw InputError(option, " must be a number ", range, ", not ", text, ".");
+  }
+
+  template <typename Choice>
+  Choice either(std::pair<std::string_view, Choice> one,
+                std::pair<std::string_view, Choice> other) const {
+    if (text == one.first) return one.second;
+    if (text == other.first) return other.second;
+    throw InputError(option, " must be ", one.first, " or ", other.first, ", not ", text, ".");
+  }
+};
+
+// Sets of tasks, with a bit for each.
+constexpr unsigned bit(Task task) {
+  return 1U << static_cast<unsigned>(task);
+}
+constexpr unsigned kInference = bit(Task::kInference);
+constexpr unsigned kGeneration = bit(Task::kGeneration);
+constexpr unsigned kTraining = bit(Task::kTraining);
+constexpr unsigned kAll = kInference | kGeneration | kTraining;
+
 struct Option {
   std::string_view name;
   std::string_view placeholder;  // empty for a switch
+  unsigned tasks;                // in which it means something
   std::string_view help;
-  void (*apply)(Options&, const std::string& value);
+  void (*apply)(Options&, const Given&);
 };
 
-void set_micro_batches(Options& options, const std::string& value) {
-  options.micro_batches = parse_integer(value);
-  if (options.micro_batches < 1) {
-    throw InputError("--micro-batches must be a whole number of 1 or more, not ", value, ".");
-  }
-}
-
-void add_split_points(Options& options, const std::string& value) {
-  for (std::string module : split(value, ',')) {
+void add_split_points(Options& options, const Given& given) {
+  for (std::string module : split(given.text, ',')) {
     std::erase(module, ' ');
-    if (module.empty()) throw InputError("--split-at ", value, " has an empty name. Write A,B,C.");
+    if (module.empty()) {
+      throw InputError("--split-at ", given.text, " has an empty name. Write A,B,C.");
+    }
     options.split_at.push_back(std::move(module));
   }
 }
 
+using Optimizer = TrainingOptions::Optimizer;
+
 constexpr Option kOptions[] = {
-    {"--input", "FILE", "safetensors or torch.save file (default: the model's stored example)",
-     [](Options& options, const std::string& value) { options.input = value; }},
-    {"--output", "FILE", "write the outputs as safetensors",
-     [](Options& options, const std::string& value) { options.output = value; }},
-    {"--micro-batches", "N", "divide the input's rows into N pieces (default: automatic)",
-     set_micro_batches},
-    {"--split-at", "MODULE,...", "start a new stage at each of these (default: automatic)",
+    {"--input", "FILE", kInference | kTraining,
+     "safetensors or torch.save file (default: the model's stored example)",
+     [](Options& options, const Given& given) { options.input = given.text; }},
+    {"--output", "FILE", kAll, "write the outputs, or the trained weights, as safetensors",
+     [](Options& options, const Given& given) { options.output = given.text; }},
+    {"--micro-batches", "N", kAll, "divide the rows into N pieces (default: automatic)",
+     [](Options& options, const Given& given) { options.micro_batches = given.whole(1); }},
+    {"--split-at", "MODULE,...", kAll, "start a new stage at each of these (default: automatic)",
      add_split_points},
-    {"--plan", "", "print the stages, and run nothing",
-     [](Options& options, const std::string&) { options.plan_only = true; }},
-    {"--help", "", "print this", [](Options& options, const std::string&) { options.help = true; }},
+    {"--seed", "N", kGeneration | kTraining, "for sampling, or for dropout in training",
+     [](Options& options, const Given& given) { options.seed = given.whole(0); }},
+    {"--trace", "FILE", kAll, "write a timeline of the stages, which Perfetto opens",
+     [](Options& options, const Given& given) { options.trace = given.text; }},
+    {"--plan", "", kAll, "print the stages, and run nothing",
+     [](Options& options, const Given&) { options.plan_only = true; }},
+    {"--help", "", kAll, "print this", [](Options& options, const Given&) { options.help = true; }},
+
+    {"--train", "", kTraining, "train on the rows of --input, in order",
+     [](Options& options, const Given&) { options.task = Task::kTraining; }},
+    {"--batch-size", "N", kTraining, "rows in each step (default: 32)",
+     [](Options& options, const Given& given) { options.training.batch_size = given.whole(1); }},
+    {"--steps", "N", kTraining, "train up to this step (default: one pass over the rows)",
+     [](Options& options, const Given& given) { options.training.steps = given.whole(1); }},
+    {"--optimizer", "sgd|adamw", kTraining, "with PyTorch's defaults (default: adamw)",
+     [](Options& options, const Given& given) {
+       options.training.optimizer =
+           given.either<Optimizer>({"sgd", Optimizer::kSgd}, {"adamw", Optimizer::kAdamW});
+     }},
+    {"--lr", "RATE", kTraining, "the learning rate (default: 0.001)",
+     [](Options& options, const Given& given) {
+       options.training.learning_rate = given.real([](double x) { return x >= 0; }, "of 0 or more");
+     }},
+    {"--clip-grad-norm", "NORM", kTraining, "limit the whole model's gradient norm (default: off)",
+     [](Options& options, const Given& given) {
+       options.training.clip_norm = given.real([](double x) { return x > 0; }, "above 0");
+     }},
+    {"--schedule", "gpipe|1f1b", kTraining, "the order of the passes (default: 1f1b)",
+     [](Options& options, const Given& given) {
+       options.training.schedule =
+           given.either<Order>({"gpipe", Order::kGpipe}, {"1f1b", Order::kOneForwardOneBack});
+     }},
+    {"--checkpoint-dir", "DIR", kTraining, "save checkpoints here, and resume from the newest",
+     [](Options& options, const Given& given) { options.training.checkpoint_dir = given.text; }},
+    {"--checkpoint-every", "N", kTraining, "save every N steps (default: every 10 minutes)",
+     [](Options& options, const Given& given) {
+       options.training.checkpoint_every = given.whole(1);
+     }},
+    {"--log-every", "N", kTraining, "print every Nth step (default: about one a second)",
+     [](Options& options, const Given& given) { options.training.log_every = given.whole(1); }},
 };
 
 const Option& find_option(const std::string& typed) {
@@ -56,24 +132,56 @@ const Option& find_option(const std::string& typed) {
                    ". The launcher's options, such as --nproc-per-node, go before the model.");
 }
 
+void refuse_idle(const Option& option, Task task) {
+  if ((option.tasks & bit(task)) != 0) return;
+  if (task != Task::kInference) {
+    throw InputError(option.name, " does not apply to ", task_name(task), ". Leave it out.");
+  }
+  throw InputError(option.name, " applies only with ",
+                   option.tasks == kTraining     ? "--train"
+                   : option.tasks == kGeneration ? "--prompt"
+                                                 : "--prompt or --train",
+                   ". Add that, or leave ", option.name, " out.");
+}
+
+// No file that a run writes may be one that it reads, or the other one that it writes.
 void refuse_overwriting(const Options& options) {
-  if (!options.output) return;
+  namespace fs = std::filesystem;
+  const std::pair<std::string_view, std::optional<std::string>> files[] = {
+      {"trace", options.trace},
+      {"output", options.output},
+      {"model", options.model},
+      {"input", options.input}};
+  constexpr size_t kWritten = 2;
   std::error_code ignored;
-  for (const auto& [role, path] :
-       {std::pair("model", options.model), std::pair("input", options.input.value_or(""))}) {
-    if (std::filesystem::equivalent(*options.output, path, ignored)) {
-      throw InputError("--output ", *options.output, " is the ", role,
-                       " file. Choose another name.");
+  const auto place = [&](const std::string& path) {
+    return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
+  };
+  for (size_t i = 0; i < kWritten; ++i) {
+    const auto& [option, written] = files[i];
+    for (size_t j = i + 1; written && j < std::size(files); ++j) {
+      const auto& [role, path] = files[j];
+      if (path && (fs::equivalent(*written, *path, ignored) ||
+                   (j < kWritten && place(*written) == place(*path)))) {
+        throw InputError("--", option, " ", *written, " is the ", role,
+                         " file. Choose another name.");
+      }
     }
   }
 }
 
 }  // namespace
 
+std::string task_name(Task task) {
+  if (task == Task::kInference) return "inference";
+  return task == Task::kGeneration ? "generation" : "training";
+}
+
 Options parse_options(const std::vector<std::string>& arguments) {
   Options options;
   const bool has_model = !arguments.empty() && arguments[0] != "--help" && arguments[0] != "-h";
   if (has_model) options.model = arguments[0];
+  std::vector<const Option*> used;
   for (size_t i = has_model ? 1 : 0; i < arguments.size(); ++i) {
     const size_t equals = arguments[i].find('=');
     const Option& option = find_option(arguments[i].substr(0, equals));
@@ -88,10 +196,15 @@ Options parse_options(const std::vector<std::string>& arguments) {
     if (value.empty() && !option.placeholder.empty()) {
       throw InputError(option.name, " needs a value: ", option.name, " ", option.placeholder, ".");
     }
-    option.apply(options, value);
+    option.apply(options, {option.name, value});
+    used.push_back(&option);
   }
-  if (!has_model && !options.help)
-    throw InputError("name a model file: pplaunch-worker MODEL [options].");
+  if (options.help) return options;
+  if (!has_model) throw InputError("name a model file: pplaunch-worker MODEL [options].");
+  for (const Option* option : used) refuse_idle(*option, options.task);
+  if (options.training.checkpoint_every && !options.training.checkpoint_dir) {
+    throw InputError("--checkpoint-every needs a place to save: add --checkpoint-dir DIR.");
+  }
   refuse_overwriting(options);
   return options;
 }
@@ -99,8 +212,13 @@ Options parse_options(const std::vector<std::string>& arguments) {
 std::string options_help() {
   std::ostringstream text;
   text << "Usage: pplaunch --nproc-per-node N MODEL [model options]\n\n"
-          "Runs a torch.export or TorchScript file as a pipeline of N stages.\n\n";
+          "Runs a torch.export or TorchScript file as a pipeline of N stages.\n";
+  std::optional<std::string_view> heading;
   for (const Option& option : kOptions) {
+    const std::string_view own = option.tasks == kTraining     ? "Training:\n"
+                                 : option.tasks == kGeneration ? "Generation:\n"
+                                                               : "";
+    if (heading != own) text << '\n' << heading.emplace(own);
     text << "  " << std::left << std::setw(24) << cat(option.name, " ", option.placeholder)
          << option.help << '\n';
   }

@@ -6,16 +6,40 @@
 #include <string>
 #include <vector>
 
+#include "worker/schedule/schedule.h"
+
 namespace pplaunch {
 
+enum class Task : uint8_t { kInference, kGeneration, kTraining };
+
+std::string task_name(Task task);
+
+struct TrainingOptions {
+  enum class Optimizer : uint8_t { kSgd, kAdamW };
+
+  Order schedule = Order::kOneForwardOneBack;
+  Optimizer optimizer = Optimizer::kAdamW;
+  double learning_rate = 1e-3;  // PyTorch's default for both
+  std::optional<double> clip_norm;
+  std::optional<int64_t> batch_size;
+  std::optional<int64_t> steps;
+  std::optional<int64_t> log_every;
+  std::optional<std::string> checkpoint_dir;
+  std::optional<int64_t> checkpoint_every;
+};
+
 struct Options {
+  Task task = Task::kInference;
   std::string model;
   std::optional<std::string> input;
   std::optional<std::string> output;
+  std::optional<std::string> trace;
   std::optional<int64_t> micro_batches;
+  std::optional<int64_t> seed;
   std::vector<std::string> split_at;
   bool plan_only = false;
   bool help = false;
+  TrainingOptions training;
 };
 
 // `arguments` starts at the model. Throws InputError.

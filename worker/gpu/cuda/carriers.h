@@ -12,6 +12,7 @@ namespace pplaunch {
 std::unique_ptr<Carrier> open_pinned(int device, const Fd& socket);
 
 // Makes a communicator of the two ends alone. `turns` is shared by all those of the device.
-std::unique_ptr<Carrier> open_nccl(int device, End end, const Fd& socket, std::mutex& turns);
+std::unique_ptr<Carrier> open_nccl(int device, Direction direction, End end, const Fd& socket,
+                                   std::mutex& turns);
 
 }  // namespace pplaunch

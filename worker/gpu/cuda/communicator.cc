@@ -40,7 +40,7 @@ Communicator::~Communicator() {
 }
 
 void Communicator::join(const ncclUniqueId& id, int rank, int ranks) {
-  turn_.lock();
+  take_turn();
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   check(ncclCommInitRankConfig(&handle_, ranks, id, rank, &config), "connect");
@@ -50,7 +50,7 @@ void Communicator::join(const ncclUniqueId& id, int rank, int ranks) {
 
 void Communicator::exchange(int peer, const std::vector<Buffer>& to_send,
                             const std::vector<Buffer>& to_receive) {
-  turn_.lock();
+  take_turn();
   check(ncclGroupStart(), "transfer");
   // The group has to end even after a failure.
   std::vector<ncclResult_t> results;
@@ -68,6 +68,13 @@ void Communicator::exchange(int peer, const std::vector<Buffer>& to_send,
   for (const ncclResult_t result : results) check(result, "transfer");
   wait("transfer");
   turn_.unlock();
+}
+
+void Communicator::take_turn() {
+  char word = 0;
+  if (place_ == Place::kLater) receive_all(socket_, &word, 1);
+  turn_.lock();
+  if (place_ == Place::kEarlier) send_all(socket_, &word, 1);
 }
 
 void Communicator::check(ncclResult_t result, std::string_view doing) const {

@@ -67,8 +67,10 @@ class CudaGpu final : public Gpu {
     return [event] { return event->query(); };
   }
 
-  std::unique_ptr<Carrier> open(Transport transport, End end, const Fd& socket) override {
-    if (transport == Transport::kNccl) return open_nccl(index_, end, socket, nccl_turns_);
+  std::unique_ptr<Carrier> open(Direction direction, Transport transport, End end,
+                                const Fd& socket) override {
+    if (transport == Transport::kNccl)
+      return open_nccl(index_, direction, end, socket, nccl_turns_);
     if (transport == Transport::kToHost && end == End::kReceiving) return nullptr;
     return open_pinned(index_, socket);
   }

@@ -27,8 +27,8 @@ std::string version_text(int code) {
 
 class NcclCarrier final : public Carrier {
  public:
-  NcclCarrier(int device, const Fd& socket, std::mutex& turns)
-      : lane_(device), socket_(socket), communicator_(lane_, socket, turns) {}
+  NcclCarrier(int device, const Fd& socket, std::mutex& turns, Place place)
+      : lane_(device), socket_(socket), communicator_(lane_, socket, turns, place) {}
 
   // NCCL connects two ranks at their first transfer, so each of these ends with one.
   void invite() {
@@ -70,8 +70,11 @@ class NcclCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> open_nccl(int device, End end, const Fd& socket, std::mutex& turns) {
-  auto carrier = std::make_unique<NcclCarrier>(device, socket, turns);
+std::unique_ptr<Carrier> open_nccl(int device, Direction direction, End end, const Fd& socket,
+                                   std::mutex& turns) {
+  const bool is_earlier = (direction == Direction::kForward) == (end == End::kSending);
+  auto carrier = std::make_unique<NcclCarrier>(device, socket, turns,
+                                               is_earlier ? Place::kEarlier : Place::kLater);
   end == End::kSending ? carrier->invite() : carrier->accept();
   return carrier;
 }

@@ -1,5 +1,7 @@
 #include "worker/model/export/flatten.h"
 
+#include <c10/core/GradMode.h>
+
 #include "worker/base/error.h"
 #include "worker/model/stage.h"
 
@@ -15,7 +17,15 @@ struct Region {
   const DType* autocast = nullptr;
   std::string module;
   int depth = 0;
+  bool no_grad = false;
 };
+
+Kernel without_grad(Kernel kernel) {
+  return [kernel = std::move(kernel)](Stack& stack) {
+    const c10::AutoGradMode off(false);
+    kernel(stack);
+  };
+}
 
 // One result of a node, or one input of a graph. The name is empty for None or a constant.
 struct Binding {
@@ -69,9 +79,10 @@ class Flattener {
     // It restates the dtype and device seen at export, and the device may differ now.
     if (target == "torch.ops.aten._assert_tensor_metadata.default") return;
 
-    Region region{region_.autocast, module_of(node), region_.depth + 1};
+    Region region{region_.autocast, module_of(node), region_.depth + 1, region_.no_grad};
     if (region.module.empty()) region.module = region_.module;
     if (target == "torch.ops.higher_order.wrap_with_set_grad_enabled") {
+      region.no_grad = !argument_at(node, 0).at("as_bool").get<bool>();
       return add_inline(node, 1, region);
     }
     if (target == "torch.ops.higher_order.wrap_with_autocast") {
@@ -87,6 +98,7 @@ class Flattener {
             ? bind_cond(node, step, region)
             : with_autocast(bind_call(node, find_, kept, into_.model, step, into_.missing),
                             region.autocast, into_.model.device.type());
+    if (region.no_grad) kernel = without_grad(std::move(kernel));
     for (const auto& [name, id] : defined) scope_[name] = id;
     into_.model.add(std::move(step), std::move(kernel));
   }

@@ -38,6 +38,14 @@ Sizes fixed_sizes(const Json& list) {
   return sizes;
 }
 
+Weight::Role role_of(const std::string& tag, const Json& spec, const Json& entry) {
+  using enum Weight::Role;
+  if (tag == "parameter") {
+    return entry.at("tensor_meta").value("requires_grad", true) ? kTrained : kFrozen;
+  }
+  return tag == "buffer" && spec.value("persistent", true) ? kBuffer : kTransient;
+}
+
 class Loader {
  public:
   Loader(std::shared_ptr<Archive> archive, c10::Device device)
@@ -129,6 +137,7 @@ class Loader {
     if (tag == "parameter" || tag == "buffer" || tag == "tensor_constant") {
       const auto name = value.at(tag + "_name").get<std::string>();
       stored_[name] = scope_[value.at("arg").at("name").get<std::string>()] = add_weight(name);
+      model_.weights.back().role = role_of(tag, value, catalogue_.at(name).second);
       return;
     }
     if (tag != "user_input" && tag != "constant_input") {
@@ -207,6 +216,7 @@ class Loader {
     if (is_new) graph.blocks.push_back(bytes);
     const ValueId id = graph.add({.stored = true, .name = name, .block = block->second});
     shapes_->tensors[id] = *declared;
+    model_.weights.push_back({.value = id, .shape = shape, .strides = strides});
     model_.stored[id] = [=, archive = archive_, where = record] {
       return tensor_over(archive->map(where), shape, strides, offset);
     };
