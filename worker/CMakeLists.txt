@@ -8,6 +8,7 @@ endif()
 
 include(../cmake/LibTorch.cmake)
 include(../cmake/Cuda.cmake)
+include(../cmake/Embed.cmake)
 find_package(nlohmann_json 3.10 REQUIRED)
 # LibTorch has its own copy of the JSON library, and must not bind to this one.
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -23,6 +24,13 @@ add_library(worker_core STATIC
   data/atomic_file.cc
   data/outputs.cc
   data/safetensors.cc
+  generate/batcher.cc
+  generate/decoder.cc
+  generate/prompts.cc
+  generate/sampling.cc
+  generate/tokenizer.cc
+  generate/transcript.cc
+  generate/turn.cc
   gpu/gpu.cc
   gpu/placement.cc
   graph/batching.cc
@@ -47,10 +55,14 @@ add_library(worker_core STATIC
   schedule/trace.cc)
 target_link_libraries(worker_core PUBLIC nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 set_property(SOURCE gpu/gpu.cc PROPERTY COMPILE_DEFINITIONS PPLAUNCH_WITHOUT_CUDA="${without_cuda}")
+embed_text(generate/tokenizer.cc tokenizer.inc ${CMAKE_CURRENT_SOURCE_DIR}/generate/tokenizer.py)
 
 add_library(worker STATIC
   base/tensor.cc
   data/inputs.cc
+  generate/decoder_stage.cc
+  generate/generation.cc
+  generate/layout.cc
   model/archive.cc
   model/export/call.cc
   model/export/flatten.cc

@@ -13,6 +13,7 @@
 #include "worker/base/error.h"
 #include "worker/base/tensor.h"
 #include "worker/data/atomic_file.h"
+#include "worker/generate/generation.h"
 #include "worker/run/failure.h"
 #include "worker/run/inference.h"
 #include "worker/run/phases.h"
@@ -42,7 +43,7 @@ void run(const std::vector<std::string>& arguments, std::optional<Rank>& owner) 
   if (!rank.leads() && options.plan_only) return pass_end(rank, rank.ring()->receive());
 
   const c10::InferenceMode inference;
-  infer(rank);
+  options.task == Task::kGeneration ? generate(rank) : infer(rank);
 }
 
 [[noreturn]] void leave(std::optional<Rank>& rank, int status) {

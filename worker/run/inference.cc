@@ -142,6 +142,10 @@ std::optional<Inference> prepare(Rank& rank, Outputs& outputs, std::optional<Str
   const Options& options = rank.options;
   const Gpus gpus = rank.device.gather(rank.ring());
   const Model model = load_model(options.model, rank.device.torch());
+  if (model.manifest.task == "generate") {
+    throw InputError(options.model, " was exported for generation, and needs something to ",
+                     "continue. Pass --prompt TEXT or --prompts FILE.");
+  }
   const Graph& graph = model.graph;
   const Cuts cuts(graph);
   if (options.plan_only && !options.input && !model.example) {

@@ -73,7 +73,7 @@ constexpr Option kOptions[] = {
     {"--input", "FILE", kInference | kTraining,
      "safetensors or torch.save file (default: the model's stored example)",
      [](Options& options, const Given& given) { options.input = given.text; }},
-    {"--output", "FILE", kAll, "write the outputs, or the trained weights, as safetensors",
+    {"--output", "FILE", kAll, "write outputs or weights as safetensors, or texts as JSON Lines",
      [](Options& options, const Given& given) { options.output = given.text; }},
     {"--micro-batches", "N", kAll, "divide the rows into N pieces (default: automatic)",
      [](Options& options, const Given& given) { options.micro_batches = given.whole(1); }},
@@ -86,6 +86,37 @@ constexpr Option kOptions[] = {
     {"--plan", "", kAll, "print the stages, and run nothing",
      [](Options& options, const Given&) { options.plan_only = true; }},
     {"--help", "", kAll, "print this", [](Options& options, const Given&) { options.help = true; }},
+
+    {"--prompt", "TEXT", kGeneration, "continue this text; may be repeated",
+     [](Options& options, const Given& given) {
+       options.task = Task::kGeneration;
+       options.generation.prompts.push_back(given.text);
+     }},
+    {"--prompts", "FILE", kGeneration, "continue each line of this text or JSON Lines file",
+     [](Options& options, const Given& given) {
+       if (options.generation.prompts_file) {
+         throw InputError("--prompts is given twice. Join the files into one.");
+       }
+       options.task = Task::kGeneration;
+       options.generation.prompts_file = given.text;
+     }},
+    {"--max-new-tokens", "N", kGeneration, "the most for each prompt (default: 128)",
+     [](Options& options, const Given& given) {
+       options.generation.max_new_tokens = given.whole(1);
+     }},
+    {"--temperature", "T", kGeneration, "sample (default: 0, the likeliest token)",
+     [](Options& options, const Given& given) {
+       options.generation.temperature = given.real([](double x) { return x >= 0; }, "of 0 or more");
+     }},
+    {"--top-p", "P", kGeneration, "sample from the likeliest tokens that add up to P",
+     [](Options& options, const Given& given) {
+       options.generation.top_p =
+           given.real([](double x) { return x > 0 && x <= 1; }, "above 0 and at most 1");
+     }},
+    {"--chat", "", kGeneration, "put each prompt through the model's chat template",
+     [](Options& options, const Given&) { options.generation.chat = true; }},
+    {"--token-ids", "", kGeneration, "take and give token ids, and start no Python",
+     [](Options& options, const Given&) { options.generation.token_ids = true; }},
 
     {"--train", "", kTraining, "train on the rows of --input, in order",
      [](Options& options, const Given&) { options.task = Task::kTraining; }},
@@ -139,9 +170,18 @@ void refuse_idle(const Option& option, Task task) {
   }
   throw InputError(option.name, " applies only with ",
                    option.tasks == kTraining     ? "--train"
-                   : option.tasks == kGeneration ? "--prompt"
+                   : option.tasks == kGeneration ? "--prompt or --prompts"
                                                  : "--prompt or --train",
                    ". Add that, or leave ", option.name, " out.");
+}
+
+void check_generation(const GenerationOptions& options) {
+  if (options.prompts_file && !options.prompts.empty()) {
+    throw InputError("--prompt and --prompts do not go together. Put every prompt in the file.");
+  }
+  if (options.chat && options.token_ids) {
+    throw InputError("--chat works on text, and --token-ids takes none. Leave one of them out.");
+  }
 }
 
 // No file that a run writes may be one that it reads, or the other one that it writes.
@@ -151,7 +191,8 @@ void refuse_overwriting(const Options& options) {
       {"trace", options.trace},
       {"output", options.output},
       {"model", options.model},
-      {"input", options.input}};
+      {"input", options.input},
+      {"prompts", options.generation.prompts_file}};
   constexpr size_t kWritten = 2;
   std::error_code ignored;
   const auto place = [&](const std::string& path) {
@@ -205,6 +246,7 @@ Options parse_options(const std::vector<std::string>& arguments) {
   if (options.training.checkpoint_every && !options.training.checkpoint_dir) {
     throw InputError("--checkpoint-every needs a place to save: add --checkpoint-dir DIR.");
   }
+  check_generation(options.generation);
   refuse_overwriting(options);
   return options;
 }

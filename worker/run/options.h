@@ -14,6 +14,16 @@ enum class Task : uint8_t { kInference, kGeneration, kTraining };
 
 std::string task_name(Task task);
 
+struct GenerationOptions {
+  std::vector<std::string> prompts;
+  std::optional<std::string> prompts_file;
+  int64_t max_new_tokens = 128;
+  std::optional<double> temperature;
+  std::optional<double> top_p;
+  bool chat = false;
+  bool token_ids = false;
+};
+
 struct TrainingOptions {
   enum class Optimizer : uint8_t { kSgd, kAdamW };
 
@@ -39,6 +49,7 @@ struct Options {
   std::vector<std::string> split_at;
   bool plan_only = false;
   bool help = false;
+  GenerationOptions generation;
   TrainingOptions training;
 };
 

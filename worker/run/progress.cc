@@ -25,8 +25,9 @@ std::string clock_text(double seconds) {
 
 }  // namespace
 
-Progress::Progress(int64_t micro_batches)
-    : total_(micro_batches),
+Progress::Progress(int64_t total, const char* things)
+    : total_(total),
+      things_(things),
       on_terminal_(::isatty(STDERR_FILENO) != 0),
       next_draw_(start_ + kQuietStart) {}
 
@@ -38,7 +39,7 @@ void Progress::show(int64_t done) {
   if (!on_terminal_ || Clock::now() < next_draw_) return;
   next_draw_ = Clock::now() + kRedraw;
   drawn_ = true;
-  std::string line = cat(100 * done / total_, "%, ", done, " of ", total_, " micro-batches, ",
+  std::string line = cat(100 * done / total_, "%, ", done, " of ", total_, ' ', things_, ", ",
                          clock_text(seconds()), " spent");
   if (done > 0) {
     line +=

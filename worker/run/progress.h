@@ -8,7 +8,7 @@ namespace pplaunch {
 
 class Progress {
  public:
-  explicit Progress(int64_t micro_batches);
+  explicit Progress(int64_t total, const char* things = "micro-batches");
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();  // erases the line
@@ -22,6 +22,7 @@ class Progress {
   using Clock = std::chrono::steady_clock;
 
   int64_t total_;
+  const char* things_;
   bool on_terminal_;
   bool drawn_ = false;
   Clock::time_point start_ = Clock::now();

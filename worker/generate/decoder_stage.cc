@@ -1,0 +1,145 @@
+#include "worker/generate/decoder_stage.h"
+
+#include <cmath>
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+
+#include "worker/base/error.h"
+
+namespace pplaunch {
+namespace {
+
+constexpr int64_t kLengthAxis = 2;
+// Any lower, and it would be zero as a float.
+constexpr double kLeastTemperature = 1e-30;
+
+std::vector<Cache> caches_between(const Decoder& decoder, const Cuts& cuts, size_t begin,
+                                  size_t end) {
+  std::vector<Cache> caches;
+  for (const Resident& resident : cuts.residents(begin, end)) {
+    caches.push_back(*std::ranges::find(decoder.caches, resident.before, &Cache::before));
+  }
+  return caches;
+}
+
+std::vector<ValueId> followed_by(std::vector<ValueId> ids, const std::vector<Cache>& caches,
+                                 ValueId Cache::* side) {
+  for (const Cache& cache : caches) ids.push_back(cache.*side);
+  return ids;
+}
+
+// The padding is on the left, so that is where the length changes.
+at::Tensor at_length(const at::Tensor& cache, int64_t length) {
+  const int64_t spare = cache.size(kLengthAxis) - length;
+  return spare >= 0 ? cache.narrow(kLengthAxis, spare, length)
+                    : at::constant_pad_nd(cache, {0, 0, -spare, 0});
+}
+
+Tokens choose(const at::Tensor& logits, const Turn& turn) {
+  const auto [largest, likeliest] = logits.max(/*dim=*/1, /*keepdim=*/true);
+  if (!largest.cpu().isfinite().all().item<bool>()) {
+    throw Error("the model's logits are not finite. Check its weights, or export it with a wider ",
+                "--dtype.");
+  }
+  if (turn.sampling.temperature == 0) {
+    const at::Tensor tokens = likeliest.cpu().contiguous();
+    return {tokens.const_data_ptr<int64_t>(), tokens.const_data_ptr<int64_t>() + tokens.numel()};
+  }
+  const at::Tensor probabilities = logits.to(at::kFloat)
+                                       .sub(largest)
+                                       .div_(std::max(turn.sampling.temperature, kLeastTemperature))
+                                       .softmax(1)
+                                       .cpu()
+                                       .contiguous();
+  const auto width = static_cast<size_t>(probabilities.size(1));
+  Tokens tokens;
+  for (size_t row = 0; row < static_cast<size_t>(probabilities.size(0)); ++row) {
+    tokens.push_back(draw({probabilities.const_data_ptr<float>() + row * width, width},
+                          turn.sampling.top_p, turn.keys.at(row)));
+  }
+  return tokens;
+}
+
+}  // namespace
+
+DecoderStage::DecoderStage(const Model& model, const Decoder& decoder, const Bounds& bounds,
+                           size_t index)
+    : DecoderStage(model, decoder, Cuts(model.graph, decoder.residents()), bounds.at(index),
+                   bounds.at(index + 1)) {}
+
+DecoderStage::DecoderStage(const Model& model, const Decoder& decoder, const Cuts& cuts,
+                           size_t begin, size_t end)
+    : device_(model.device),
+      is_last_(end == model.graph.steps.size()),
+      inputs_{{decoder.ids, &Feed::ids},
+              {decoder.mask, &Feed::mask},
+              {decoder.positions, &Feed::positions}},
+      caches_(caches_between(decoder, cuts, begin, end)),
+      stage_(model, cuts, begin, end, followed_by(cuts.live(begin), caches_, &Cache::before),
+             followed_by(is_last_ ? std::vector{decoder.logits} : cuts.live(end), caches_,
+                         &Cache::after)) {}
+
+Stack DecoderStage::values_of(const Feed& feed) const {
+  Stack values;
+  for (const ValueId id : stage_.in()) {
+    const auto input = inputs_.find(id);
+    if (input == inputs_.end()) continue;
+    values.emplace_back(at::tensor(feed.*input->second).view({feed.rows, -1}));
+  }
+  values.emplace_back(feed.turn.to_text());
+  return values;
+}
+
+Stack DecoderStage::run(Stack values, const std::function<void()>& between_steps) {
+  c10::IValue turn_text = std::move(values.back());
+  values.pop_back();
+  const Turn turn = Turn::from_text(turn_text.toStringRef());
+  for (const size_t closed : turn.closed) lanes_.erase(closed);
+  Lane& lane = lanes_[turn.lane];
+  regroup(lane, turn);
+
+  // The caches are moved in, so that each is freed as soon as its successor is made.
+  for (size_t i = 0; i < caches_.size(); ++i) {
+    const Shape empty = caches_[i].shape(turn.new_rows, 0);
+    values.emplace_back(
+        turn.new_rows == 0
+            ? std::move(lane.running.at(i))
+            : at::empty(empty.sizes, at::TensorOptions(scalar_type(*empty.dtype)).device(device_)));
+  }
+  values = stage_.run(std::move(values), between_steps);
+  Tensors& made = turn.new_rows == 0 ? lane.running : lane.joining;
+  made.resize(caches_.size());
+  for (size_t i = made.size(); i-- > 0; values.pop_back()) made[i] = values.back().toTensor();
+
+  if (is_last_) return {choose(values.front().toTensor(), turn)};
+  values.push_back(std::move(turn_text));
+  return values;
+}
+
+// Makes one batch of the rows that go on.
+void DecoderStage::regroup(Lane& lane, const Turn& turn) const {
+  if (caches_.empty()) return;
+  if (turn.kept.empty()) {
+    lane = {};
+    return;
+  }
+  const auto rows_of = [](const Tensors& part) { return part.empty() ? 0 : part[0].size(0); };
+  const bool drops = std::ssize(turn.kept) < rows_of(lane.running) + rows_of(lane.joining);
+  if (!drops && lane.joining.empty()) return;
+
+  const at::Tensor kept = drops ? at::tensor(turn.kept).to(device_) : at::Tensor();
+  Lane old = std::exchange(lane, {});
+  for (size_t i = 0; i < caches_.size(); ++i) {
+    Tensors parts;
+    for (Tensors* part : {&old.running, &old.joining}) {
+      if (!part->empty()) parts.push_back(at_length(std::exchange((*part)[i], {}), turn.past));
+    }
+    const at::Tensor whole = parts.size() == 1 ? parts[0] : at::cat(parts);
+    lane.running.push_back(drops ? whole.index_select(0, kept) : whole);
+  }
+}
+
+}  // namespace pplaunch

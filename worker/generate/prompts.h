@@ -1,0 +1,26 @@
+// Reads the prompts, from the command line or from a file of text or JSON Lines.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+namespace pplaunch {
+
+using Record = nlohmann::ordered_json;
+
+enum class PromptKind { kText, kChat, kTokenIds };
+
+struct Prompt {
+  std::string place;  // for errors: "line 3 of prompts.txt"
+  // Has "prompt", which is text or a list of ids as the kind demands, or for a chat "messages".
+  // A JSON line's other fields are kept.
+  Record record;
+};
+
+// Both throw InputError, and give at least one prompt for any that they are given.
+std::vector<Prompt> prompts_from_options(const std::vector<std::string>& texts, PromptKind kind);
+std::vector<Prompt> prompts_from_file(const std::string& path, PromptKind kind);
+
+}  // namespace pplaunch

@@ -1,0 +1,127 @@
+"""Runs a model file's tokenizer for rank 0, which has this file compiled in.
+
+The arguments are the model's path and a socket's descriptor. Each request is a line of JSON, and so
+is its answer: {"result": ...} or {"error": "..."}. It ends when the socket closes. For a quick
+start it imports neither torch nor transformers, and jinja2 only for a chat.
+"""
+
+import sys
+
+# Python would look in the current folder first, where a `tokenizers` folder is nothing unusual.
+sys.path = [folder for folder in sys.path if folder]
+
+import functools
+import importlib
+import json
+import zipfile
+from typing import Any
+
+
+class Refusal(Exception):
+    """Its text is for the user."""
+
+
+def package(name: str, remedy: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        top = name.partition(".")[0]
+        raise Refusal(
+            f"{sys.executable} cannot import {top} ({error}). Run `pip install {top}` there, "
+            f"name another Python in PYTHON_EXEC, or {remedy}."
+        ) from None
+
+
+def load_tokenizer(path: str) -> Any:
+    tokenizers = package("tokenizers", "pass --token-ids")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            root = archive.namelist()[0].partition("/")[0]
+            text = archive.read(f"{root}/extra/tokenizer.json").decode()
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing more exact.
+        raise Refusal(
+            f"tokenizers {tokenizers.__version__} cannot read the tokenizer in {path} ({error}). "
+            "Upgrade that package, or export the model again."
+        ) from None
+
+
+@functools.cache
+def compile_template(source: str) -> Any:
+    """A template is a stranger's code, so it runs in the sandbox. It gets what transformers gives."""
+    sandbox = package("jinja2.sandbox", "leave out --chat")
+    import time
+
+    import jinja2.ext
+
+    class Generation(jinja2.ext.Extension):
+        """Marks the assistant's words, which matters only in training."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def raise_exception(message: str) -> None:
+        raise jinja2.TemplateError(message)
+
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, Generation]
+    )
+    # Jinja's own escapes for HTML.
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals.update(raise_exception=raise_exception, strftime_now=time.strftime)
+    return environment.from_string(source)
+
+
+def render_chat(request: dict[str, Any]) -> Any:
+    try:
+        return compile_template(request["template"]).render(
+            request["special_tokens"],
+            messages=request["messages"],
+            tools=None,
+            documents=None,
+            add_generation_prompt=True,
+        )
+    except Refusal:
+        raise
+    except Exception as error:
+        raise Refusal(
+            f"the chat template failed on {request['place']}: {error}. "
+            "Change the messages, or leave out --chat."
+        ) from None
+
+
+def answer(tokenizer: Any, request: dict[str, Any]) -> Any:
+    if "ids" in request:
+        return tokenizer.decode(request["ids"], skip_special_tokens=True)
+    # A template writes the special tokens itself.
+    is_chat = "messages" in request
+    text = render_chat(request) if is_chat else request["text"]
+    try:
+        return tokenizer.encode(text, add_special_tokens=not is_chat).ids
+    except Exception as error:
+        raise Refusal(f"the tokenizer failed on {request['place']}: {error}.") from None
+
+
+def serve(path: str, socket: int) -> None:
+    problem = None
+    try:
+        tokenizer = load_tokenizer(path)
+    except Refusal as refusal:
+        problem = refusal
+    with open(socket, "rb", closefd=False) as requests, open(socket, "wb") as answers:
+        for line in requests:
+            try:
+                if problem:
+                    raise problem
+                reply = {"result": answer(tokenizer, json.loads(line))}
+            except Refusal as refusal:
+                reply = {"error": str(refusal)}
+            answers.write(json.dumps(reply, ensure_ascii=False).encode(errors="replace") + b"\n")
+            answers.flush()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,60 @@
+// Where the generated tokens go: to stdout as text, or to a file of JSON Lines, in the prompts'
+// order.
+//
+// A lone prompt's text goes to stdout as it is made, whether or not there is a file.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "worker/data/atomic_file.h"
+#include "worker/generate/batcher.h"
+#include "worker/generate/prompts.h"
+
+namespace pplaunch {
+
+class Transcript {
+ public:
+  using Decode = std::function<std::string(const Tokens&)>;
+
+  // Without `decode`, ids stand for the text.
+  Transcript(std::vector<Prompt> prompts, Decode decode, std::ostream& out,
+             const std::optional<std::string>& path);
+
+  void add(const Chosen& chosen);
+  // Puts the file in its place.
+  void finish();
+
+  int64_t prompts() const { return std::ssize(prompts_); }
+  int64_t ended() const { return ended_; }
+  int64_t tokens() const { return tokens_; }
+  int64_t stopped_by_context() const { return stopped_by_context_; }
+
+ private:
+  struct Text {
+    Tokens tokens;
+    std::optional<Ending> ending;
+  };
+
+  std::string text_of(const Tokens& tokens) const;
+  void stream(const Text& text);
+  void write(Record record, const Text& text);
+  void print(std::string_view text);
+
+  std::vector<Prompt> prompts_;
+  Decode decode_;
+  std::ostream& out_;
+  std::optional<AtomicFile> file_;
+  std::map<size_t, Text> unwritten_;
+  size_t written_ = 0;
+  std::string streamed_;
+  int64_t ended_ = 0;
+  int64_t tokens_ = 0;
+  int64_t stopped_by_context_ = 0;
+};
+
+}  // namespace pplaunch
