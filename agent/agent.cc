@@ -55,7 +55,7 @@ class Agent {
     poller.on_input(node_.signals.fd(), [this] {
       while (const auto signal = node_.signals.next()) on_signal(*signal);
     });
-    poller.on_input(node_.guardian.fd(), [] {});
+    node_.guardian.watch(poller);
     if (node_.heartbeats) {
       poller.on_input(node_.heartbeats->fd(), [this] {
         node_.heartbeats->discard_one();
@@ -73,9 +73,7 @@ class Agent {
     look_at_node();
     session_.advance();
     // Sending the guardian a request can take in its notices, where poll would not see them.
-    do {
-      look_at_node();
-    } while (obey());
+    while (obey()) look_at_node();
     node_.relay.advance();
   }
 

@@ -77,4 +77,17 @@ target_link_options(pplaunch PRIVATE -Wl,--as-needed -Wl,--gc-sections)
 # Shared C++ libraries bring their own libstdc++, and a process must not have two.
 if(NOT PPLAUNCH_SANITIZE AND grpc_is_static)
   target_link_options(pplaunch PRIVATE -static-libstdc++ -static-libgcc)
+  # Symbols that were bound on first use would be bound again in each child that the guardian forks.
+  target_link_options(pplaunch PRIVATE -Wl,-z,now)
+  # Packed relocations are 9 kB in place of 860, and need both linker and C library to know them.
+  include(CheckSourceRuns)
+  set(CMAKE_REQUIRED_LINK_OPTIONS -Wl,--fatal-warnings -Wl,-z,pack-relative-relocs)
+  if(NOT CMAKE_CROSSCOMPILING)
+    check_source_runs(CXX "int one = 1; int* volatile at = &one; int main() { return *at - 1; }"
+      PPLAUNCH_PACKS_RELOCATIONS)
+  endif()
+  unset(CMAKE_REQUIRED_LINK_OPTIONS)
+  if(PPLAUNCH_PACKS_RELOCATIONS)
+    target_link_options(pplaunch PRIVATE -Wl,-z,pack-relative-relocs)
+  endif()
 endif()

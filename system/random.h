@@ -1,14 +1,19 @@
 // For ids that must differ between runs and hosts.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdint>
-#include <random>
+
+#include "system/fd.h"
 
 namespace pplaunch {
 
+// Each std::random_device would ask CPUID, which a virtual machine takes 25 microseconds to answer.
 inline std::uint64_t random_number() {
-  std::random_device device;
-  return (std::uint64_t{device()} << 32) | device();
+  std::uint64_t number = 0;
+  check(::getentropy(&number, sizeof number), "get random bytes");
+  return number;
 }
 
 }  // namespace pplaunch

@@ -8,9 +8,9 @@
 #include <cerrno>
 #include <climits>
 #include <cstddef>
-#include <random>
 
 #include "system/error.h"
+#include "system/random.h"
 #include "system/text.h"
 
 namespace pplaunch {
@@ -68,6 +68,7 @@ int try_claim(const PortClaim& wanted) {
 }  // namespace
 
 PortClaim claim_free_port() {
+  constexpr unsigned kPortCount = kHighestPort - kLowestPort + 1;
   int kernel_low = 0;
   int kernel_high = 0;
   if (const auto range = read_file("/proc/sys/net/ipv4/ip_local_port_range")) {
@@ -75,11 +76,9 @@ PortClaim claim_free_port() {
     kernel_low = to_number<int>(ends.front()).value_or(0);
     kernel_high = to_number<int>(ends.back()).value_or(0);
   }
-  std::random_device random;
-  std::uniform_int_distribution<int> ports(kLowestPort, kHighestPort);
   int error = 0;
   for (int draw = 0; draw < kDraws; ++draw) {
-    const int port = ports(random);
+    const int port = kLowestPort + static_cast<int>(random_number() % kPortCount);
     // Some hosts give the kernel every port, so in the end its range has to do.
     if (draw < kDraws / 2 && port >= kernel_low && port <= kernel_high) continue;
     PortClaim candidate{static_cast<std::uint16_t>(port), local_socket()};

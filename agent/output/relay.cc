@@ -208,6 +208,7 @@ std::size_t Relay::read_some(Tap& tap) {
   if (tap.console != nullptr) tap.console->mixer.feed(tap.id, bytes, Clock::now());
   if (tap.file) tap.file->write(bytes);
   if (tap.filtered_file) tap.filtered_file->write(tap.filter->feed(bytes));
+  if (bytes.size() >= kTailSize) tap.tail.clear();
   if (tap.tail.size() > 2 * kTailSize) tap.tail.erase(0, tap.tail.size() - kTailSize);
   tap.tail += bytes;
   return bytes.size();

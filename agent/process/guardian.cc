@@ -30,14 +30,22 @@ Guardian::~Guardian() {
   wait_for_exit();
 }
 
+void Guardian::watch(Poller& poller) {
+  poller.on_input(channel_.fd(), [this] { take_in_notices(); });
+}
+
+void Guardian::take_in_notices() {
+  while (const auto notice = channel_.receive_notice()) notices_.push_back(*notice);
+}
+
 void Guardian::send(const Request& request) {
   // Emptying our side first keeps the two from ever blocking on each other's full buffers.
-  while (const auto notice = channel_.receive_notice()) notices_.push_back(*notice);
+  take_in_notices();
   channel_.send(request);
 }
 
 std::optional<Notice> Guardian::next_notice() {
-  if (notices_.empty()) return channel_.receive_notice();
+  if (notices_.empty()) return std::nullopt;
   const Notice notice = notices_.front();
   notices_.pop_front();
   return notice;
@@ -51,6 +59,7 @@ void Guardian::reap() {
       ::kill(pid_, SIGCONT);  // While it is stopped, no worker's end would be noticed.
     } else {
       exit_status_ = decode_wait_status(status);
+      take_in_notices();  // Its last may have come since the poll.
     }
   }
 }

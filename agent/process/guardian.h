@@ -12,6 +12,7 @@
 
 #include "agent/process/channel.h"
 #include "rendezvous/outcome.h"
+#include "system/poller.h"
 
 namespace pplaunch {
 
@@ -24,11 +25,11 @@ class Guardian {
   // Has the guardian kill what is left, and waits for it.
   ~Guardian();
 
-  int fd() const { return channel_.fd(); }
+  void watch(Poller& poller);
 
   void send(const Request& request);
 
-  // Does not wait. Call it until it is empty before polling fd().
+  // Does not wait. Call it until it is empty before each watch.
   std::optional<Notice> next_notice();
 
   // Call on SIGCHLD. Reaps the agent's children, of which it has others as a container's PID 1.
@@ -44,6 +45,7 @@ class Guardian {
  private:
   Guardian(std::pair<Channel, Channel> ends, std::span<char> command_line,
            const std::filesystem::path& scratch);
+  void take_in_notices();
   void wait_for_exit();
 
   Channel channel_;

@@ -80,7 +80,8 @@ std::vector<Process> descendants(Scope scope) {
   std::error_code error;
   for (fs::directory_iterator entry("/proc", error), end; entry != end; entry.increment(error)) {
     const auto pid = to_number<pid_t>(entry->path().filename().native());
-    auto process = pid ? read_process(*pid) : std::nullopt;
+    // Kernel threads, often the most, have no session. Asking is far cheaper than reading.
+    auto process = pid && ::getsid(*pid) != 0 ? read_process(*pid) : std::nullopt;
     if (!process || (scope == Scope::kOtherSessions && process->session == own_session)) continue;
     by_parent.emplace(process->parent, std::move(*process));
   }

@@ -81,14 +81,15 @@ Config load_config(const fs::path& path) {
   // Unlike read_file this waits for a writer, so that `--config <(...)` works.
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"),
                                                              std::fclose);
-  std::string bytes(kMostConfigBytes + 1, '\0');
-  if (file) bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
+  // Not zeroed, so that only the pages that the file fills are touched.
+  const auto bytes = std::make_unique_for_overwrite<char[]>(kMostConfigBytes + 1);
+  const std::size_t size = file ? std::fread(bytes.get(), 1, kMostConfigBytes + 1, file.get()) : 0;
   if (!file || std::ferror(file.get()) != 0) {
     const int error = errno;
     throw Error(concat("cannot read the config file ", path.native(), ": ", error_text(error),
                        ". Check the path, or write one with `pplaunch config`."));
   }
-  return parse_config(bytes, path.native());
+  return parse_config({bytes.get(), size}, path.native());
 }
 
 void replace_file(const fs::path& path, std::string_view text, const fs::path& model) {

@@ -2,14 +2,13 @@
 
 #include <unistd.h>
 
-#include <random>
-
 #include "cli/job/cluster.h"
 #include "cli/job/executables.h"
 #include "cli/job/program.h"
 #include "cli/job/sources.h"
 #include "cli/options/torchrun.h"
 #include "system/error.h"
+#include "system/random.h"
 #include "system/text.h"
 
 namespace pplaunch {
@@ -41,11 +40,9 @@ ProgramKind program_kind(const Settings& settings) {
 
 std::string random_run_id() {
   constexpr std::string_view kDigits = "0123456789abcdef";
-  std::random_device random;
+  const std::uint64_t number = random_number();
   std::string id;
-  for (const unsigned word : {random(), random()}) {
-    for (unsigned shift = 0; shift < 32; shift += 4) id += kDigits[(word >> shift) % 16];
-  }
+  for (unsigned shift = 0; shift < 64; shift += 4) id += kDigits[(number >> shift) % 16];
   return id;
 }
 
