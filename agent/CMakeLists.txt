@@ -23,6 +23,7 @@ add_library(pplaunch_agent STATIC
   output/sink.cc
   output/terminal.cc
   process/channel.cc
+  process/command.cc
   process/errand.cc
   process/exec.cc
   process/fork_server.cc

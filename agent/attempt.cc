@@ -48,8 +48,8 @@ Attempt::Attempt(Node& node, const Placement& placement)
     node.guardian.send(
         {.kind = Request::Kind::kSpawn,
          .local_rank = local_rank,
-         .command = worker_command(job, placement, local_rank, node.folder.error_file(local_rank),
-                                   found_out),
+         .command = pack(worker_command(job, placement, local_rank,
+                                        node.folder.error_file(local_rank), found_out)),
          .stdio = {reads ? duplicate(STDIN_FILENO) : open_null(), std::move(out), std::move(err)}});
   }
 }

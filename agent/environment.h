@@ -4,7 +4,7 @@
 #include <string>
 
 #include "agent/job.h"
-#include "agent/process/channel.h"
+#include "agent/process/command.h"
 #include "rendezvous/messages.h"
 
 namespace pplaunch {

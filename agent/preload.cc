@@ -35,7 +35,7 @@ Preload::Preload(const Job& job, Guardian& guardian) {
   Pipe pipe = open_pipe();
   output_ = std::move(pipe.read);
   guardian.send({.kind = Request::Kind::kStartForkServer,
-                 .command = std::move(command),
+                 .command = pack(command),
                  .stdio = {open_null(), duplicate(pipe.write.get()), std::move(pipe.write)}});
 }
 

@@ -104,6 +104,12 @@ Fd claim_name(std::string_view name) {
   return bind_name(socket, name) == 0 ? std::move(socket) : Fd();
 }
 
+std::pair<Fd, Fd> open_socket_pair() {
+  int ends[2];
+  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) return {};
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
 HeartbeatInbox::HeartbeatInbox() : socket_(local_socket()) {
   // Binding without a name makes the kernel choose an unused abstract one.
   sockaddr_un address{.sun_family = AF_UNIX};

@@ -1,8 +1,9 @@
-// The agent's local sockets: the claim on MASTER_PORT, and the inbox for heartbeats.
+// The agent's local sockets: the claim on MASTER_PORT, pairs, and the inbox for heartbeats.
 #pragma once
 
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "system/fd.h"
 
@@ -24,6 +25,9 @@ PortClaim claim_port(std::uint16_t port);
 
 // Closed if another process on this host holds the name.
 Fd claim_name(std::string_view name);
+
+// Two connected sockets that keep messages apart. Both are closed on failure, and errno says why.
+std::pair<Fd, Fd> open_socket_pair();
 
 // Receives the datagrams of Python's pplaunch.heartbeat().
 class HeartbeatInbox {

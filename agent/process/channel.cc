@@ -5,7 +5,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "system/text.h"
+#include "system/sockets.h"
 
 namespace pplaunch {
 namespace {
@@ -18,7 +18,6 @@ struct Header {
   int signal;
   TimePoint kill_at;
   int local_rank;
-  int argument_count;
   std::size_t command_size;
 };
 
@@ -33,23 +32,6 @@ struct Envelope {
       .msg_iov = &data, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
 };
 
-std::string pack(const Command& command) {
-  std::string packed = concat(command.executable, '\0', format_cpu_list(command.cpus));
-  for (const auto* list : {&command.argv, &command.environment}) {
-    for (const std::string& item : *list) packed.append(1, '\0').append(item);
-  }
-  return packed;
-}
-
-Command unpack(std::string_view packed, int argument_count) {
-  const auto items = split(packed, '\0');
-  const auto environment = items.begin() + 2 + argument_count;
-  return {std::string(items[0]),
-          {items.begin() + 2, environment},
-          {environment, items.end()},
-          parse_cpu_list(items[1]).value()};
-}
-
 void check_sent(ssize_t result) {
   if (result < 0 && errno != EPIPE && errno != ECONNRESET) check(-1, "reach the guardian");
 }
@@ -57,25 +39,21 @@ void check_sent(ssize_t result) {
 }  // namespace
 
 std::pair<Channel, Channel> Channel::make_pair() {
-  int ends[2];
-  check(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), "make a socket pair");
-  return {Channel(Fd(ends[0])), Channel(Fd(ends[1]))};
+  auto [first, second] = open_socket_pair();
+  check(first.get(), "make a socket pair");
+  return {Channel(std::move(first)), Channel(std::move(second))};
 }
 
 void Channel::send(const Request& request) {
   if (!socket_) return;
-  const std::string command = request.has_command() ? pack(request.command) : "";
-  const Header header{request.kind,
-                      request.signal,
-                      request.kill_at,
-                      request.local_rank,
-                      static_cast<int>(request.command.argv.size()),
+  const std::string_view command = request.command;
+  const Header header{request.kind, request.signal, request.kill_at, request.local_rank,
                       command.size()};
   const Stdio stdio{request.stdio[0].get(), request.stdio[1].get(), request.stdio[2].get()};
   check_sent(send_with_descriptors(fd(), {reinterpret_cast<const char*>(&header), sizeof header},
                                    std::span(stdio).first(request.has_command() ? 3 : 0)));
   for (std::size_t at = 0; at < command.size(); at += kPieceSize) {
-    const std::string_view piece = std::string_view(command).substr(at, kPieceSize);
+    const std::string_view piece = command.substr(at, kPieceSize);
     check_sent(::send(fd(), piece.data(), piece.size(), MSG_NOSIGNAL));
   }
 }
@@ -100,11 +78,11 @@ std::optional<Request> Channel::receive_request() {
   std::memcpy(stdio.data(), CMSG_DATA(rights), sizeof stdio);
   request.stdio = {Fd(stdio[0]), Fd(stdio[1]), Fd(stdio[2])};
 
-  std::string command(header.command_size, '\0');
+  std::string& command = request.command;
+  command.resize(header.command_size);
   for (std::size_t at = 0; at < command.size(); at += kPieceSize) {
     if (::recv(fd(), &command[at], command.size() - at, 0) <= 0) return std::nullopt;
   }
-  request.command = unpack(command, header.argument_count);
   return request;
 }
 

@@ -8,20 +8,11 @@
 #include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "system/clock.h"
-#include "system/cpus.h"
 #include "system/fd.h"
 
 namespace pplaunch {
-
-struct Command {
-  std::string executable;
-  std::vector<std::string> argv;
-  std::vector<std::string> environment;  // As "NAME=value".
-  CpuSet cpus;                           // Empty inherits.
-};
 
 struct Request {
   enum class Kind {
@@ -41,7 +32,7 @@ struct Request {
   TimePoint kill_at;
   // For the first two kinds:
   int local_rank = 0;
-  Command command;
+  std::string command;  // Packed.
   std::array<Fd, 3> stdio;
 
   bool has_command() const { return kind == Kind::kSpawn || kind == Kind::kStartForkServer; }

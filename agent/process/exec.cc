@@ -4,27 +4,17 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <csignal>
 
+#include "agent/process/command.h"
 #include "rendezvous/outcome.h"
 
 namespace pplaunch {
-namespace {
 
-std::vector<char*> pointers_to(std::vector<std::string>& strings) {
-  std::vector<char*> pointers(strings.size() + 1);
-  std::ranges::transform(strings, pointers.begin(), [](std::string& s) { return s.data(); });
-  return pointers;
-}
-
-}  // namespace
-
-pid_t fork_and_exec(Command& command, std::span<const int> descriptors,
+pid_t fork_and_exec(std::string& packed, std::span<const int> descriptors,
                     const std::function<int(int)>& on_error) {
-  const std::vector<char*> argv = pointers_to(command.argv);
-  const std::vector<char*> environment = pointers_to(command.environment);
+  const UnpackedCommand command(packed);
   const Affinity affinity(command.cpus);
   const pid_t parent = ::getpid();
   const pid_t pid = ::fork();
@@ -41,7 +31,9 @@ pid_t fork_and_exec(Command& command, std::span<const int> descriptors,
   sigset_t none;
   sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
-  if (affinity.apply()) ::execve(command.executable.c_str(), argv.data(), environment.data());
+  if (affinity.apply()) {
+    ::execve(command.executable, command.argv.data(), command.environment.data());
+  }
   ::_exit(on_error(errno));
 }
 

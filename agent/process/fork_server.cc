@@ -8,7 +8,9 @@
 #include <cerrno>
 #include <set>
 
+#include "agent/process/command.h"
 #include "agent/process/exec.h"
+#include "system/sockets.h"
 #include "system/text.h"
 
 namespace pplaunch {
@@ -20,26 +22,10 @@ constexpr std::string_view kSource =
 
 constexpr std::size_t kMostUnderWay = 64;  // Fewer than the socket holds, so no send waits.
 
-std::pair<Fd, Fd> socket_pair() {
-  int ends[2] = {-1, -1};
-  ::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends);
-  return {Fd(ends[0]), Fd(ends[1])};
-}
-
-std::string pack(const Command& command) {
-  std::string packed;
-  for (const int cpu : command.cpus) packed += concat(cpu, ' ');
-  packed += concat('\0', command.argv.size());
-  for (const auto* list : {&command.argv, &command.environment}) {
-    for (const std::string& item : *list) packed += concat('\0', item);
-  }
-  return packed;
-}
-
 }  // namespace
 
 ForkServer::ForkServer(Request& request, Channel& agent) : agent_(agent) {
-  auto [ours, theirs] = socket_pair();
+  auto [ours, theirs] = open_socket_pair();
   socket_ = std::move(ours);
   ::send(socket_.get(), kSource.data(), kSource.size(), MSG_NOSIGNAL);
   const int descriptors[] = {request.stdio[0].get(), request.stdio[1].get(), request.stdio[2].get(),
@@ -98,8 +84,9 @@ std::vector<ForkServer::Outcome> ForkServer::advance() {
 bool ForkServer::send(Pending& pending) {
   const Request& request = pending.request;
   const Fd command(::memfd_create("command", MFD_CLOEXEC));
-  auto [ours, theirs] = socket_pair();
-  if (!command || !ours || write_all(command.get(), pack(request.command)) != 0) return false;
+  auto [ours, theirs] = open_socket_pair();
+  if (!command || !ours || write_all(command.get(), without_executable(request.command)) != 0)
+    return false;
   const int descriptors[] = {request.stdio[0].get(), request.stdio[1].get(), request.stdio[2].get(),
                              command.get(), theirs.get()};
   if (send_with_descriptors(socket_.get(), "w", descriptors, MSG_DONTWAIT) < 0) return false;
