@@ -1,8 +1,6 @@
 #include "cli/config/files.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
@@ -12,6 +10,7 @@
 #include "system/error.h"
 #include "system/fd.h"
 #include "system/text.h"
+#include "system/whole_file.h"
 
 namespace pplaunch {
 namespace {
@@ -37,15 +36,9 @@ std::optional<fs::path> if_present(std::optional<fs::path> path) {
   return path && is_present(*path) ? std::move(path) : std::nullopt;
 }
 
-// Returns 0 or the error number.
-int write_and_rename(const fs::path& draft, const fs::path& target, std::string_view text,
-                     const fs::path& model) {
-  const Fd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!file) return errno;
-  struct stat old{};
-  if (::stat(model.c_str(), &old) == 0 && ::fchmod(file.get(), old.st_mode) != 0) return errno;
-  if (const int error = write_all(file.get(), text)) return error;
-  return ::fsync(file.get()) == 0 && ::rename(draft.c_str(), target.c_str()) == 0 ? 0 : errno;
+std::optional<mode_t> permissions_of(const fs::path& path) {
+  struct stat file{};
+  return ::stat(path.c_str(), &file) == 0 ? std::optional(file.st_mode & ALLPERMS) : std::nullopt;
 }
 
 }  // namespace
@@ -96,12 +89,8 @@ void replace_file(const fs::path& path, std::string_view text, const fs::path& m
   std::error_code failure;
   const fs::path target = fs::weakly_canonical(fs::absolute(path), failure);
   if (!failure) fs::create_directories(target.parent_path(), failure);
-  int error = failure.value();
-  if (error == 0) {
-    const fs::path draft = concat(target.native(), '.', ::getpid(), ".tmp");
-    error = write_and_rename(draft, target, text, model);
-    if (error != 0 && error != EEXIST) ::unlink(draft.c_str());
-  }
+  const int error =
+      failure ? failure.value() : write_whole_file(target, text, {.mode = permissions_of(model)});
   if (error != 0) {
     throw Error(concat("cannot write ", path.native(), ": ", error_text(error),
                        ". Name another file with --config."));

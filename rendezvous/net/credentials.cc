@@ -1,20 +1,18 @@
 #include "rendezvous/net/credentials.h"
 
-#include <fcntl.h>
 #include <openssl/ec.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <memory>
 
 #include "system/error.h"
 #include "system/fd.h"
 #include "system/text.h"
+#include "system/whole_file.h"
 
 namespace pplaunch {
 namespace {
@@ -125,16 +123,7 @@ void write_new_credentials(const fs::path& path, bool replace) {
              made.certificate);
   std::error_code ignored;  // The next step says the same.
   fs::create_directories(path.parent_path(), ignored);
-  std::string draft = concat(path.native(), ".XXXXXX");
-  const Fd file(::mkostemp(draft.data(), O_CLOEXEC));
-  int error = file ? write_all(file.get(), text) : errno;
-  // Unlike rename, link refuses to replace.
-  if (error == 0 &&
-      (::fsync(file.get()) != 0 || (replace ? ::rename(draft.c_str(), path.c_str())
-                                            : ::link(draft.c_str(), path.c_str())) != 0)) {
-    error = errno;
-  }
-  if (file) ::unlink(draft.c_str());
+  const int error = write_whole_file(path, text, {.mode = S_IRUSR | S_IWUSR, .replace = replace});
   if (error == EEXIST) {
     throw Error(concat(path.native(),
                        " exists. --force replaces it, and every node then needs the ", "new one."));

@@ -91,6 +91,15 @@ def test_keygen_writes_a_private_file_and_replaces_it_only_when_forced(home):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_leading_tilde_in_the_config_home_is_the_home_folder(agents, tmp_path):
+    env = {"HOME": tmp_path, "XDG_CONFIG_HOME": "~/settings", "PPLAUNCH_CREDENTIALS": None}
+    assert run_pplaunch("keygen", env=env, cwd=tmp_path).returncode == 0
+    assert (tmp_path / "settings/pplaunch/credentials.pem").is_file()
+    nodes = [agents.static(2, rank, *STARTED, env=env) for rank in range(2)]
+    assert_same_end(nodes, 0)
+    assert "met over TLS" in nodes[0].stderr
+
+
 def test_only_holders_of_the_credentials_can_join(agents, home, tmp_path):
     first = agents.static(2, 0, "--log-level=debug", *STARTED, env=home)
     first.wait_for("joined")
