@@ -7,6 +7,7 @@
 #include "cli/config/files.h"
 #include "cli/flags/completion.h"
 #include "cli/flags/help.h"
+#include "cli/job/cluster.h"
 #include "cli/job/dry_run.h"
 #include "cli/job/resolve.h"
 #include "cli/options/names.h"
@@ -71,11 +72,12 @@ std::vector<std::string_view> first_words() {
 }
 
 // A word that is no file, and is much like a subcommand, was meant as one.
-void refuse_misplaced_command(const Settings& settings) {
+void refuse_misplaced_command(Settings& settings) {
   const std::string& word = settings.program.front();
   if (settings.module || settings.no_python || contains(word, ".") || is_present(word)) return;
   const auto meant = nearest(word, first_words());
   if (!meant) return;
+  resolve_cluster(settings);  // So that the other nodes can be told.
   throw Error(concat("there is no script named ", word, ". Did you mean `pplaunch ", *meant, '`',
                      word == *meant ? ", with the options after it?" : "?"));
 }
@@ -103,9 +105,9 @@ int launch(const Invocation& invocation, bool as_accelerate) {
         "name a script or a model to run, as in `pplaunch --nproc-per-node 4 train.py`. "
         "`pplaunch --help` says more.");
   }
-  refuse_misplaced_command(settings);
   settings.dry_run = line.flags.contains("dry-run");
   try {
+    refuse_misplaced_command(settings);
     resolve_settings(settings);
   } catch (const Error& error) {
     if (settings.dry_run) throw;

@@ -1,6 +1,7 @@
 #include "cli/worker/model_job.h"
 
 #include "agent/agent.h"
+#include "agent/identity.h"
 #include "cli/job/executables.h"
 #include "cli/worker/cache.h"
 #include "rendezvous/outcome.h"
@@ -21,7 +22,11 @@ int run_model_job(const Job& job, std::span<char> command_line) {
                  "theirs wait ",
                  format_duration(job.cluster->join_timeout), " for it. ", kRemedy));
     }
-    ensure_built(find_worker(job.environment), job.environment);
+    try {
+      ensure_built(find_worker(job.environment), job.environment);
+    } catch (const Error& error) {
+      return excuse_node(job, error);
+    }
   }
   const TimePoint started = Clock::now();
   const int status = run_job(job, command_line).exit_status;

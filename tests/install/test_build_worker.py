@@ -182,6 +182,18 @@ def test_a_job_that_times_out_on_a_build_says_so_on_both_nodes(site):
     assert f"it may still be building its worker. {REMEDY}" in result.stderr
 
 
+def test_a_node_whose_build_fails_tells_the_others(site):
+    site.build()
+    broken = site.options(COMPLAINT="a.h:3:1: error: no", XDG_CACHE_HOME=site.folder / "another")
+    with Agents() as agents:
+        first = agents.static(2, 0, "--log-level=debug", "model.pt", **site.options())
+        first.wait_for("joined")
+        assert agents.static(2, 1, "model.pt", **broken).wait().returncode == 1
+        result = first.wait()
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "cannot start: the worker did not compile" in result.stderr
+
+
 def assert_refused(site, status, *phrases, **env):
     result = site.run("--nproc-per-node=2", "model.pt", **env)
     assert (result.returncode, result.stdout, site.workers()) == (status, "", [])

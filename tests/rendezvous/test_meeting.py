@@ -67,6 +67,13 @@ def test_a_mismatch_is_told_to_every_node_even_a_late_one(agents, wrong, phrase)
     assert not any(job.stdout for job in jobs)
 
 
+def test_a_node_that_was_given_a_subcommand_as_its_script_tells_the_others(agents):
+    first = agents.static(2, 0, "--log-level=debug", *STARTED)
+    first.wait_for("joined")
+    assert agents.static(2, 1, "doctor").wait().returncode == 2
+    assert_same_end([first], 2, "cannot start: there is no script named doctor")
+
+
 def test_a_corrected_command_is_not_told_of_the_last_mistake(agents):
     coordinator = agents.coordinator()
     flags = ["--rdzv-conf=is_host=0", *STARTED]
