@@ -17,6 +17,7 @@ add_library(pplaunch_cli STATIC
   commands/commands.cc
   commands/config.cc
   commands/doctor.cc
+  commands/export.cc
   commands/keygen.cc
   commands/launch.cc
   commands/rendezvous.cc

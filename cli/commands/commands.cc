@@ -18,6 +18,7 @@ constexpr Subcommand kSubcommands[] = {
     {"config default", "Write one without asking", run_config_default},
     {"config show", "Print each setting, and where it comes from", run_config_show},
     {"doctor", "Check this machine, or every node of a job", run_doctor},
+    {"export", "Make a model file that runs as a pipeline", run_export},
     {"rendezvous", "Run a coordinator by itself, for elastic jobs", run_rendezvous},
     {"keygen", "Make the credentials that secure a job's nodes", run_keygen},
     {"build-worker", "Compile the pipeline worker for your torch", run_build_worker},

@@ -41,6 +41,7 @@ int run_config(const Invocation& invocation);
 int run_config_default(const Invocation& invocation);
 int run_config_show(const Invocation& invocation);
 int run_doctor(const Invocation& invocation);
+int run_export(const Invocation& invocation);
 int run_rendezvous(const Invocation& invocation);
 int run_keygen(const Invocation& invocation);
 int run_build_worker(const Invocation& invocation);

@@ -1,5 +1,7 @@
-"""What a script may use when it runs under pplaunch. None of it is required."""
+"""What a script may use with pplaunch. None of it is required, and importing it loads no torch."""
 
+from pplaunch._export.api import export
+from pplaunch._export.errors import ExportError
 from pplaunch._heartbeat import heartbeat
 
-__all__ = ["heartbeat"]
+__all__ = ["ExportError", "export", "heartbeat"]

@@ -1,5 +1,6 @@
 """Turns a model into a file that the worker runs. docs/exporting.md describes that file.
 
-A source (`pretrained`, `user_code`) gives a model. A task (`plain`, `generation`) makes a Subject of
-it. `steps` captures the Subject, checks it against eager PyTorch, and writes it.
+`command` and `api` are the ways in, and load no torch until they are called. A source (`pretrained`,
+`user_code`) gives a model. A task (`plain`, `generation`) captures it and checks the graph against
+eager PyTorch. `archive` writes the result.
 """

@@ -1,45 +1,103 @@
-"""`pplaunch export`, once the launcher has checked its options."""
+"""`pplaunch export`. Its help and completion are in cli/commands/export.cc."""
 
 import argparse
-import json
 import os
+import traceback
+from typing import NoReturn
+
+from pplaunch._export.api import TASKS
+from pplaunch._export.atomic_file import AtomicFile
+from pplaunch._export.errors import ExportError, explain, require
+from pplaunch._export.progress import Progress
+from pplaunch._export.request import Request
+
+_EXIT_BAD_INPUT = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ExportError(f"{message.removeprefix('argument ')}. See `pplaunch export --help`.")
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("source", metavar="SOURCE")
+    parser.add_argument("-o", "--output", required=True)
+    parser.add_argument("--task", choices=TASKS, default="forward")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--weights")
+    parser.add_argument("--inputs", type=lambda names: [name.strip() for name in names.split(",")])
+    parser.add_argument("--no-dropout", action="store_true")
+    parser.add_argument("--verbose", action="store_true")
+    options = parser.parse_args(arguments)
+    if options.inputs and options.task == "generate":
+        raise ExportError("--task generate has inputs of its own. Leave --inputs out.")
+    if options.no_dropout and options.task != "train":
+        raise ExportError("--no-dropout is for --task train. The other tasks never drop out.")
+    if options.weights is not None and not os.path.isfile(options.weights):
+        raise ExportError(f"--weights must name a file, and {options.weights} is none.")
+    for read in (options.weights, options.source.rpartition(":")[0]):
+        if read and os.path.realpath(read) == os.path.realpath(options.output):
+            raise ExportError(f"the output would replace {read}. Give -o another name.")
+    return options
+
+
+def _is_user_code(source: str) -> bool:
+    """Also refuses what is no source at all, before the seconds that importing torch takes."""
+    file, _, function = source.rpartition(":")
+    if file.endswith(".py") and function:
+        if not os.path.isfile(file):
+            raise ExportError(f"there is no file {file}. Check the path.")
+        return True
+    if os.path.isdir(source):
+        if not os.path.isfile(os.path.join(source, "config.json")):
+            raise ExportError(
+                f"{source} has no config.json. Name a folder that save_pretrained() wrote."
+            )
+    elif source.rstrip(":").endswith(".py"):
+        raise ExportError(
+            "name the function that returns the model and its example inputs, as in "
+            f"{source.rstrip(':')}:build."
+        )
+    elif os.path.exists(source):
+        raise ExportError(
+            f"{source} is a file, and the source must be a model's folder, a hub name or "
+            "FILE.py:FUNCTION. If it holds weights, add it to one of those with --weights."
+        )
+    elif not source or source.startswith((".", "/", "~")) or source.count("/") > 1:
+        raise ExportError(f"there is no folder {source!r}. Check the path.")
+    return False
+
+
+def _load(options: argparse.Namespace, is_user_code: bool, progress: Progress) -> Request:
+    request = Request(options.task, options.source, None, dropout=not options.no_dropout)
+    with progress.step(f"loading {options.source}"):
+        if is_user_code:
+            from pplaunch._export.user_code import load
+        else:
+            from pplaunch._export.pretrained import load
+        load(request, options, progress)
+    return request
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("source")
-    parser.add_argument("-o", "--output", required=True)
-    parser.add_argument("--task", choices=["generate", "train"], required=True)
-    parser.add_argument("--dtype", default="auto")
-    options = parser.parse_args(arguments)
-    import torch
-    import transformers
+    """Returns the exit status."""
+    progress = Progress(verbose="--verbose" in arguments)
+    try:
+        options = _parse(arguments)
+        is_user_code = _is_user_code(options.source)
+        require("torch", *([] if is_user_code else ["transformers"]))
+        with AtomicFile(options.output) as output, progress.libraries_silenced():
+            request = _load(options, is_user_code, progress)
+            from pplaunch._export import archive
 
-    from pplaunch._export import generation
-    from pplaunch._export.progress import Progress
-    from pplaunch._export.subject import Subject, stand_in
-
-    config = transformers.AutoConfig.from_pretrained(options.source)
-    kind = getattr(transformers, config.architectures[0])
-    model = kind.from_pretrained(options.source, dtype=options.dtype).train(options.task == "train")
-    with torch.set_grad_enabled(options.task == "train"):
-        if options.task == "generate":
-            tokenizer = None
-            if not os.path.isdir(options.source) or os.path.exists(f"{options.source}/tokenizer.json"):
-                tokenizer = transformers.AutoTokenizer.from_pretrained(options.source)
-            subject = generation.subject(model, tokenizer, Progress(False))
-        else:
-            names = ["input_ids", "attention_mask", "labels"]
-            example = {name: torch.ones(2, 5, dtype=torch.long) for name in names}
-            module = stand_in(
-                model, names, lambda **inputs: {"loss": model.forward(**inputs, use_cache=False).loss}
-            )
-            auto = torch.export.Dim.AUTO
-            subject = Subject(module, example, {n: {0: auto, 1: auto} for n in names}, lambda _: "")
-        program = torch.export.export(subject.module, (), subject.example, dynamic_shapes=subject.sizes)
-        subject.finish(program)
-    record = {"version": 1, "task": options.task, "source": options.source} | subject.record
-    files = {"pplaunch.json": json.dumps(record)} | subject.files
-    with open(options.output, "wb") as file:
-        torch.export.save(program, file, extra_files=files)
+            archive.write(request, output, progress)
+    except Exception as error:
+        if progress.verbose:
+            traceback.print_exc()
+        is_known = isinstance(error, ExportError)
+        message = str(error if is_known else explain("export failed", error, ""))
+        has_stack = not progress.verbose and (error.__cause__ or not is_known)
+        progress.say(message + ("\n--verbose shows the whole stack." if has_stack else ""))
+        return _EXIT_BAD_INPUT
     return 0

@@ -5,11 +5,10 @@ import linecache
 import sys
 import textwrap
 import traceback
-from pathlib import Path
 from typing import Any
 
-# Frames in these are machinery. The line to show is the model's own.
-_MACHINERY = {"torch", "sympy", "contextlib", "importlib", "runpy"}
+# Frames in these packages are machinery. The line to show is the model's own.
+_MACHINERY = {"pplaunch", "torch", "sympy", *sys.stdlib_module_names}
 
 
 class ExportError(Exception):
@@ -20,16 +19,15 @@ def require(*packages: str) -> None:
     missing = [name for name in packages if importlib.util.find_spec(name) is None]
     if missing:
         raise ExportError(
-            f"export needs {' and '.join(missing)}, which {sys.executable} does not have. Run "
-            f"`{sys.executable} -m pip install {' '.join(missing)}`, or name another Python in "
-            "PYTHON_EXEC."
+            f"export needs {' and '.join(missing)}, which {sys.executable} lacks. Run "
+            "`pip install 'pplaunch[export]'` there, or name another Python in PYTHON_EXEC."
         )
 
 
 def summary(error: BaseException) -> str:
     """The type and the first line, since torch's messages go on for pages."""
     first = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}: {textwrap.shorten(first, 240)}".removesuffix(": ")
+    return f"{type(error).__name__}: {textwrap.shorten(first, 300)}".removesuffix(": ")
 
 
 def explain(what: str, error: BaseException, advice: str, model: Any = None) -> ExportError:
@@ -40,11 +38,9 @@ def explain(what: str, error: BaseException, advice: str, model: Any = None) -> 
     for frame, number in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")
         if id(owner) in names:
-            module = [f"in {names[id(owner)] or 'the top module'} ({type(owner).__name__})"]
+            module = [f"  in {names[id(owner)] or 'the top module'} ({type(owner).__name__})"]
         path = frame.f_code.co_filename
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
         source = linecache.getline(path, number).strip()
-        if source and package not in _MACHINERY and Path(path).parent != Path(__file__).parent:
-            place = [f"at {path}:{number}", f"  {source}"]
-    details = textwrap.indent("\n".join([*module, *place]), "  ")
-    return ExportError("\n".join(filter(None, [f"{what}: {summary(error)}", details, advice])))
+        if source and frame.f_globals.get("__name__", "").partition(".")[0] not in _MACHINERY:
+            place = [f"  at {path}:{number}", f"    {source}"]
+    return ExportError("\n".join([f"{what}: {summary(error)}", *module, *place, advice]).strip())

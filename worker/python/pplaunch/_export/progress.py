@@ -1,9 +1,11 @@
 """Tells the user on stderr which step is under way, and that a long one is still alive."""
 
 import contextlib
+import logging
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 
 # Between reports on one step. A terminal rewrites its line, and a log gains one.
@@ -17,6 +19,7 @@ class Progress:
         # Capture redirects sys.stderr for a while.
         self._stream = sys.stderr
         self._rewrites = self._stream.isatty() and not verbose
+        self._has_line = True
 
     def say(self, text: str) -> None:
         self._write(f"pplaunch: {text}\n")
@@ -36,7 +39,8 @@ class Progress:
         def report() -> None:
             while not ended.wait(_TERMINAL_SECONDS if self._rewrites else _LOG_SECONDS):
                 share = f"{min(done(), 1):.0%}, " if done else ""
-                show(f" ({share}{time.monotonic() - began:.0f} s)")
+                if self._has_line:
+                    show(f" ({share}{time.monotonic() - began:.0f} s)")
 
         show("")
         reporter = threading.Thread(target=report, daemon=True)
@@ -48,6 +52,29 @@ class Progress:
             reporter.join()
             if self._rewrites:
                 self.say(f"{what} ({time.monotonic() - began:.1f} s)")
+
+    @contextlib.contextmanager
+    def line_lent(self) -> Iterator[bool]:
+        """Leaves a terminal's last line to a library's progress bars. Gives whether there is one."""
+        self._has_line = not self._rewrites
+        self._write("")
+        try:
+            yield self._rewrites
+        finally:
+            self._has_line = True
+
+    @contextlib.contextmanager
+    def libraries_silenced(self) -> Iterator[None]:
+        """Their warnings concern calls that are ours, and a failed capture logs pages."""
+        before = logging.root.manager.disable
+        with warnings.catch_warnings():
+            if not self.verbose:
+                warnings.simplefilter("ignore")
+                logging.disable(logging.CRITICAL)
+            try:
+                yield
+            finally:
+                logging.disable(before)
 
     def _write(self, text: str) -> None:
         self._stream.write("\r\x1b[K" + text if self._rewrites else text)

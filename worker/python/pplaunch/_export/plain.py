@@ -1,0 +1,222 @@
+"""The forward and train tasks: the model's own forward(), for any size that it does not fix."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from pplaunch._export import check
+from pplaunch._export.capture import Call, accepts, capture, input_nodes, is_free
+from pplaunch._export.errors import ExportError, explain
+from pplaunch._export.preparation import fixed_rotary_embeddings, is_from_transformers
+from pplaunch._export.progress import Progress
+from pplaunch._export.request import Request, Result
+
+# Ways to a second shape, as (factor, addend) for the first axis and for the others. The first that
+# the graph accepts is used: a model may need even lengths, say, or be at its longest.
+_RESIZINGS = [
+    (first, others)
+    for others in [(1, 3), (2, 0), (1, -1), (1, 0)]
+    for first in [(1, 1), (2, 0), (1, -1), (1, 0)]
+]
+
+
+def _tensors(call: Call) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
+
+
+def _as_call(model: torch.nn.Module, example: Any) -> Call:
+    call: Call
+    if isinstance(example, Mapping):
+        order = [name for name in inspect.signature(model.forward).parameters if name in example]
+        call = (), {name: example[name] for name in [*order, *example]}
+    else:
+        call = tuple(example) if isinstance(example, tuple | list) else (example,), {}
+    if not _tensors(call):
+        raise ExportError(
+            "the example holds no tensor. Give forward()'s arguments as a tensor, a tuple or a dict."
+        )
+    # Export would take a tensor given twice, as ids and as labels, for one input. It would also
+    # keep a view's strides, and save all that lies under it.
+    call = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), call
+    )
+    return call
+
+
+def _resized(call: Call, size_of: Callable[[int, int, int], int]) -> Call:
+    """Repeats or drops entries, so ids stay valid. `size_of` takes leaf, axis and present size."""
+    leaves, structure = pytree.tree_flatten(call)
+    for index, leaf in enumerate(leaves):
+        for axis, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else ()):
+            if (wanted := size_of(index, axis, size)) != size:
+                kept = torch.arange(wanted, device=leaf.device) % size
+                leaves[index] = leaves[index].index_select(axis, kept)
+    resized: Call = pytree.tree_unflatten(leaves, structure)
+    return resized
+
+
+def _shapes_text(call: Call) -> str:
+    return ", ".join(dict.fromkeys(str(list(tensor.shape)) for tensor in _tensors(call)))
+
+
+def _builtin(value: Any) -> Any:
+    """Other containers would have to be imported before torch.export.load could open the file."""
+    if isinstance(value, Mapping):
+        return {key: _builtin(part) for key, part in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {key.name: _builtin(getattr(value, key.name)) for key in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return _builtin(value._asdict())
+    return tuple(map(_builtin, value)) if isinstance(value, tuple | list) else value
+
+
+def _loss(outputs: Any) -> dict[str, torch.Tensor]:
+    if isinstance(outputs, dict) and "loss" in outputs:
+        outputs = outputs["loss"]
+    loss = next(iter(pytree.tree_leaves(outputs)), None)
+    if not isinstance(loss, torch.Tensor) or loss.dim() != 0 or not loss.is_floating_point():
+        found = f"{loss.dtype} {list(loss.shape)}" if torch.is_tensor(loss) else repr(loss)
+        raise ExportError(
+            f"the train task needs a scalar mean loss as the first output, but found {found}. "
+            "Let forward() take the labels and return the loss."
+        )
+    return {"loss": loss}
+
+
+def _free_sizes(call: Call, longest: int | None) -> Any:
+    sizes = torch.export.ShapesCollection()
+    for tensor in _tensors(call):
+        axes = {axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
+        if longest and 1 in axes:
+            axes[1] = torch.export.Dim.AUTO(max=longest)
+        sizes[tensor] = axes
+    return sizes
+
+
+def _free_axes(program: torch.export.ExportedProgram) -> set[tuple[int, int]]:
+    """Pairs of leaf and axis."""
+    return {
+        (index, axis)
+        for index, node in enumerate(input_nodes(program))
+        for axis, size in enumerate(getattr(node.meta["val"], "shape", ()))
+        if is_free(size)
+    }
+
+
+def _try_eager(model: torch.nn.Module, call: Call) -> dict[str, Any] | None:
+    with contextlib.suppress(Exception):
+        return check.observe(model, call)
+    return None
+
+
+def _capture(request: Request, call: Call, longest: int | None, progress: Progress) -> tuple[Any, Call]:
+    """Returns the program, and the call on which it was captured."""
+    model = request.model
+    may_drop_layers = request.task == "train" and request.dropout and is_from_transformers(model)
+    hint = "If that line drops layers at random, add --no-dropout." if may_drop_layers else ""
+
+    def attempt(call: Call) -> Any:
+        sizes = request.dynamic_shapes
+        sizes = _free_sizes(call, longest) if sizes is None else sizes
+        return capture(model, call, sizes, progress, hint)
+
+    # Export fixes a size of 1 for good, so a single row is shown to it twice.
+    if _tensors(call)[0].shape[:1] == (1,):
+        doubled = _resized(call, lambda _, axis, size: 2 if (axis, size) == (0, 1) else size)
+        if _try_eager(model, doubled) is not None:
+            program = attempt(doubled)
+            leaves = zip(pytree.tree_leaves(call), pytree.tree_leaves(doubled), strict=True)
+            grown = {(index, 0) for index, (old, new) in enumerate(leaves) if old is not new}
+            if grown <= _free_axes(program):
+                return program, doubled
+    return attempt(call), call
+
+
+def _check(model: torch.nn.Module, program: Any, call: Call, progress: Progress) -> None:
+    free = _free_axes(program)
+
+    def resized(first: tuple[int, int], others: tuple[int, int]) -> Call:
+        def size_of(index: int, axis: int, size: int) -> int:
+            factor, addend = others if axis else first
+            return max(size * factor + addend, 2) if (index, axis) in free else size
+
+        return _resized(call, size_of)
+
+    def compare(call: Call, expected: dict[str, Any]) -> None:
+        check.compare(check.observe(model, call, program), expected, f"at {_shapes_text(call)}")
+
+    # The last way changes nothing, and the model is known to run on that.
+    for way in _RESIZINGS:
+        second = resized(*way)
+        is_last = way == _RESIZINGS[-1]
+        if is_last or (_shapes_text(second) != _shapes_text(call) and accepts(program, second)):
+            if expected := _try_eager(model, second):
+                break
+    try:
+        compare(second, expected or check.observe(model, second))
+    except check.Mismatch as error:
+        raise ExportError(
+            f"{error}.\nA graph keeps only what torch's operators do: not Python's own state or "
+            "random numbers, a custom backward(), or a hook on a gradient. Rewrite such parts."
+        ) from error.__cause__
+    if free and is_last:
+        progress.note("the model ran at no other shape, so only the example's was checked.")
+
+    # Capture assumes two rows or more, but the worker's micro-batches may have one.
+    single = _resized(call, lambda index, axis, size: 1 if axis == 0 and (index, 0) in free else size)
+    if any(axis == 0 for _, axis in free) and (expected := _try_eager(model, single)):
+        try:
+            compare(single, expected)
+        except check.Mismatch as error:
+            progress.note(f"{error}. Give every micro-batch two rows or more.")
+
+
+def _inputs_text(program: torch.export.ExportedProgram) -> str:
+    def text(tensor: torch.Tensor) -> str:
+        sizes = ", ".join("*" if is_free(size) else str(size) for size in tensor.shape)
+        return f"{str(tensor.dtype).removeprefix('torch.')} [{sizes}]"
+
+    values = {node.name: node.meta["val"] for node in input_nodes(program)}
+    return ", ".join(f"{name} {text(x)}" for name, x in values.items() if torch.is_tensor(x))
+
+
+def export(request: Request, progress: Progress) -> Result:
+    model = request.model
+    is_training = request.task == "train"
+    example = _as_call(model, request.example)
+    if is_training and not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ExportError("the model has nothing to train. Set requires_grad on some parameter.")
+
+    def simplify(module: Any, arguments: Any, outputs: Any) -> Any:
+        return _loss(_builtin(outputs)) if is_training else _builtin(outputs)
+
+    with model.register_forward_hook(simplify), fixed_rotary_embeddings(model) as longest:
+        try:
+            with progress.step("running the example"):
+                outputs = check.observe(model, example)
+        except ExportError:
+            raise
+        except Exception as error:
+            what = f"the model fails on its example ({_shapes_text(example)})"
+            advice = "Nothing has been captured yet: make forward() and its inputs fit each other."
+            raise explain(what, error, advice, model) from error
+        if is_training and not outputs["output 0"].requires_grad:
+            raise ExportError("the loss depends on no trainable parameter. Look for a detach().")
+        program, call = _capture(request, example, longest, progress)
+        with progress.step("checking against eager PyTorch"):
+            _check(model, program, call, progress)
+
+    if longest:
+        progress.note(f"lengths end at {longest}, beyond which the rotary embedding would change.")
+    if request.dynamic_shapes is None and not any(axis == 0 for _, axis in _free_axes(program)):
+        progress.note(
+            "the model fixes its batch size, so the file takes no other and cannot be run in "
+            "micro-batches. Look for a constant size in a view, len(), or a loop over the rows."
+        )
+    program.example_inputs = example
+    return Result(program, f"takes {_inputs_text(program)}")

@@ -1,0 +1,91 @@
+"""Puts a model in the state in which it can be captured, and back again afterwards."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pplaunch._export.errors import ExportError
+from pplaunch._export.request import Request
+
+
+def is_from_transformers(model: torch.nn.Module) -> bool:
+    """Does not import transformers, which other models do not need."""
+    return any(base.__module__ == "transformers.modeling_utils" for base in type(model).__mro__)
+
+
+def usable_model(model: Any) -> torch.nn.Module:
+    """Takes off the wrappers of torch.compile and of data parallelism."""
+    if not isinstance(model, torch.nn.Module):
+        raise ExportError(f"the model must be a torch.nn.Module, but is a {type(model).__name__}.")
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return usable_model(model.module)
+    if "_orig_mod" in model._modules:
+        return usable_model(model._orig_mod)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ExportError("the model is TorchScript. Save it with save(): pplaunch runs that file.")
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ExportError(f"{name} has no shape yet. Call the model once before exporting it.")
+        if tensor.is_meta:
+            raise ExportError(
+                f"{name} is on the meta device, so it has no values. Load the weights, or name "
+                "them with --weights. A buffer that they lack must be made on the CPU."
+            )
+    return model
+
+
+@contextlib.contextmanager
+def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def prepared(request: Request) -> Iterator[None]:
+    """Sets the task's mode and turns caches off. Without grad, no-grad regions leave no trace."""
+    is_training = request.task == "train"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(is_training))
+        on_gpus = {part.device.index for part in request.model.parameters() if part.is_cuda}
+        stack.enter_context(torch.random.fork_rng(on_gpus))
+        for part in request.model.modules():
+            stack.callback(setattr, part, "training", part.training)
+            if hasattr(getattr(part, "config", None), "use_cache"):
+                stack.enter_context(_changed(part.config, "use_cache", False))
+        # A part that the user has put in eval mode, inside a model that trains, is frozen on purpose.
+        if not (is_training and request.model.training):
+            request.model.train(is_training)
+        if not request.dropout:
+            # Much dropout is a function that reads `training`, so all but the norms leave that mode.
+            for part in request.model.modules():
+                part.training &= isinstance(part, torch.nn.modules.batchnorm._NormBase)
+        yield
+
+
+@contextlib.contextmanager
+def fixed_rotary_embeddings(model: torch.nn.Module) -> Iterator[int | None]:
+    """Gives the length up to which the model is unchanged, or None for any.
+
+    Two kinds of rotary embedding in transformers look at the positions, and take other frequencies
+    beyond the length that they were trained on. A graph cannot, so it keeps the first ones.
+    """
+    limits = []
+    with contextlib.ExitStack() as stack:
+        for part in model.modules():
+            kind = getattr(part, "rope_type", None)
+            if kind == "dynamic":
+                limits.append(part.original_max_seq_len)
+            elif kind == "longrope":
+                limits.append(part.config.rope_parameters["original_max_position_embeddings"])
+            else:
+                continue
+            stack.enter_context(_changed(part, "rope_type", "default"))
+            stack.enter_context(_changed(part, "inv_freq", part.original_inv_freq.clone()))
+        yield min(limits, default=None)
