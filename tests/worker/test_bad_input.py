@@ -20,7 +20,7 @@ from support.pipelines import (
 )
 
 EXAMPLE = {"x": torch.randn(2, 5, 16)}
-HOW_TO_EXPORT = "torch.export.save(program"
+HOW_TO_EXPORT = "pplaunch export SOURCE"
 
 
 @pytest.fixture(scope="module")

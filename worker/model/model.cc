@@ -9,10 +9,10 @@ namespace pplaunch {
 namespace {
 
 constexpr std::string_view kHowToExport =
-    "Export the model from Python, and run the new file:\n"
-    "    dims = {0: torch.export.Dim.AUTO}  # any batch size; give the example 2 rows or more\n"
-    "    program = torch.export.export(model.eval(), (example,), dynamic_shapes=(dims,))\n"
-    "    torch.export.save(program, \"model.pt2\")";
+    "Export the model, and run the new file:\n"
+    "    pplaunch export SOURCE --weights WEIGHTS -o model.pt2\n"
+    "SOURCE is a Hugging Face name or folder, or FILE.py:FUNCTION; see `pplaunch export --help`.\n"
+    "From Python, call pplaunch.export(model, example, \"model.pt2\") or torch.export.save.";
 
 [[noreturn]] void refuse(const File& file, std::string_view what) {
   throw InputError(file.path(), " ", what, ". ", kHowToExport);
