@@ -2,16 +2,21 @@
 
 import contextlib
 import io
+import re
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from pplaunch._export.errors import explain
+from pplaunch._export.errors import ExportError, explain
 from pplaunch._export.progress import Progress
 
 # forward()'s positional and keyword arguments.
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_REGIONS = ("cond", "wrap_with_set_grad_enabled", "wrap_with_autocast")
+_FRAME = re.compile(r'File "(.*)", line (\d+).*\n\s*(.*)')
+_REWRITE = "Rewrite that part with plain tensor operators, or export the model without it."
 
 # The first row whose words occur in the error's type or text gives the advice.
 _ADVICE = [
@@ -31,7 +36,7 @@ _ADVICE = [
         ("not a known type", "input type", "register_pytree"),
         "Let forward() take and return only tensors, numbers, tuples and dicts.",
     ),
-    (("",), "Rewrite that line with plain tensor operators, or export only a part of the model."),
+    (("",), _REWRITE),
 ]
 
 
@@ -49,24 +54,38 @@ def capture(
         advice = next(advice for words, advice in _ADVICE if any(word in text for word in words))
         what = f"cannot capture {type(module).__name__}"
         raise explain(what, error, f"{advice} {hint}", module) from error
-    if foreign := _foreign_operators(program):
-        progress.note(
-            f"the graph uses {', '.join(foreign)}. The worker has only LibTorch's own operators "
-            "and torch.cond, and will refuse others."
-        )
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes:
+            _use_native_operator(node)
+            _refuse_if_foreign(node)
+        part.recompile()
     return program
 
 
-def _foreign_operators(program: torch.export.ExportedProgram) -> list[str]:
-    regions = {"cond", "wrap_with_set_grad_enabled", "wrap_with_autocast"}
-    found = set()
-    for part in program.graph_module.modules():
-        for node in part.graph.nodes:
-            if isinstance(node.target, torch._ops.HigherOrderOperator):
-                found |= {node.target.name()} - regions
-            elif isinstance(node.target, torch._ops.OpOverload) and node.target.namespace != "aten":
-                found.add(node.target.name())
-    return sorted(found)
+def _use_native_operator(node: torch.fx.Node) -> None:
+    # Only while it is captured does a mixture of experts swap LibTorch's operator for a Python one.
+    if str(node.target) == "transformers.grouped_mm_fallback.default":
+        node.target = torch.ops.aten._grouped_mm.default
+
+
+def _refuse_if_foreign(node: torch.fx.Node) -> None:
+    """The worker would refuse the file, but could no longer name the line."""
+    target = node.target
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        name = None if target.name() in _REGIONS else target.name()
+    elif isinstance(target, torch._ops.OpOverload):
+        name = None if target.namespace in ("aten", "quantized") else target.name()
+    else:
+        is_transform = "functorch" in getattr(target, "__module__", "")
+        name = "a function transform, such as vmap" if is_transform else None
+    if name is None:
+        return
+    lines = [f"cannot export {name}: the worker has only LibTorch's operators and torch.cond"]
+    for path, kind in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
+        lines.append(f"  in {path or 'the top module'} ({kind.rpartition('.')[2]})")
+    for file, number, source in _FRAME.findall(node.meta.get("stack_trace") or "")[-1:]:
+        lines += [f"  at {file}:{number}", f"    {source}"]
+    raise ExportError("\n".join([*lines, _REWRITE]))
 
 
 def input_nodes(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:

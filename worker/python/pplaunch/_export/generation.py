@@ -21,7 +21,7 @@ from pplaunch._export.request import Request, Result
 _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.float64: "F64"}
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _NO_LIMIT = 2**31 - 1
-_INSTEAD = "The forward task runs it without a cache."
+_INSTEAD = "Try the forward task, which needs no cache."
 
 
 class _GivenLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
@@ -187,7 +187,7 @@ def export(request: Request, progress: Progress) -> Result:
     stated = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
     context = _longest_accepted(program, parts, min(stated, longest or stated))
     if context < stated:
-        progress.note(f"the context ends at {context} tokens, where the model changes its method.")
+        progress.note(f"the graph equals the model only up to {context} tokens, so that is its context.")
     rows = model.get_input_embeddings().num_embeddings
     record = text_settings.record(model, request.tokenizer, rows) | {
         "context": context,

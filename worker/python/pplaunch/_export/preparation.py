@@ -36,6 +36,13 @@ def usable_model(model: Any) -> torch.nn.Module:
     return model
 
 
+class _Never:
+    """A probability of 0. Unlike a number, it can be compared with a draw that has no value yet."""
+
+    def __gt__(self, draw: object) -> bool:
+        return False
+
+
 @contextlib.contextmanager
 def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
@@ -59,6 +66,8 @@ def prepared(request: Request) -> Iterator[None]:
             stack.callback(setattr, part, "training", part.training)
             if hasattr(getattr(part, "config", None), "use_cache"):
                 stack.enter_context(_changed(part.config, "use_cache", False))
+            if getattr(part, "layerdrop", None) == 0:
+                stack.enter_context(_changed(part, "layerdrop", _Never()))
         # A part that the user has put in eval mode, inside a model that trains, is frozen on purpose.
         if not (is_training and request.model.training):
             request.model.train(is_training)

@@ -3,6 +3,7 @@
 import operator
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pplaunch._export.capture import input_nodes
 
@@ -62,8 +63,35 @@ def _remove_idle_steps(graph: torch.fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def _before_repetition(node: torch.fx.Node) -> torch.fx.Node | None:
+    """The tensor whose heads `node` repeats, each several times in a row, if it does."""
+    chain = [node]
+    for target in (_aten.reshape.default, _aten.expand.default, _aten.unsqueeze.default):
+        if chain[-1].target != target:
+            return None
+        chain.append(chain[-1].args[0])
+    repeated, expanded, _, source = (link.meta["val"].shape for link in chain)
+    if len(source) != 4 or chain[2].args[1] != 2:
+        return None
+    is_repetition = statically_known_true(
+        sym_eq(tuple(repeated), (source[0], source[1] * expanded[2], *source[2:]))
+    )
+    return chain[-1] if is_repetition else None
+
+
+def _share_grouped_heads(graph: torch.fx.Graph) -> None:
+    """Given a mask, transformers copies the whole cache once for each query head of a group."""
+    attention = _aten.scaled_dot_product_attention.default
+    for node in graph.find_nodes(op="call_function", target=attention):
+        keys, values = map(_before_repetition, node.args[1:3])
+        if keys is not None and values is not None:
+            node.args = (node.args[0], keys, values, *node.args[3:])
+            node.update_kwarg("enable_gqa", True)
+
+
 def for_generation(program: torch.export.ExportedProgram) -> None:
     _confine_caches(program)
     _remove_idle_steps(program.graph)
+    _share_grouped_heads(program.graph)
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
