@@ -4,6 +4,7 @@ add_unit_tests(worker_tests
     cuts_test.cc
     environment_test.cc
     expression_test.cc
+    generation_test.cc
     placement_test.cc
     planner_test.cc
     schedule_test.cc
