@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import generation
 import launcher
 import nodes
 from measure import Measure
@@ -19,6 +20,8 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Measure]]] = {
     "launcher/relay": launcher.relaying,
     "nodes/meeting": nodes.meeting,
     "nodes/heartbeats": nodes.heartbeats,
+    "generation/rate": generation.rates,
+    "generation/first-token": generation.first_token,
 }
 
 
