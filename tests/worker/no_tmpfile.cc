@@ -19,3 +19,6 @@ extern "C" int open(const char* path, int flags, ...) {
   va_end(rest);
   return static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, flags, mode));
 }
+
+// The name by which Python calls it.
+extern "C" [[gnu::alias("open")]] int open64(const char* path, int flags, ...);

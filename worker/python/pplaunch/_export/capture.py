@@ -22,7 +22,7 @@ _REWRITE = "Rewrite that part with plain tensor operators, or export the model w
 _ADVICE = [
     (
         ("GuardOnDataDependent", "DataDependentOutput", "data-dependent"),
-        "Python cannot branch on a tensor's values in a graph. Use torch.where or torch.cond there.",
+        "A graph cannot branch on a tensor's values in Python. Use torch.where or torch.cond.",
     ),
     (
         ("numpy", "data pointer", "data_ptr"),

@@ -32,7 +32,9 @@ def run_graph(
     try:
         return list(program.graph_module(*arguments))
     except Exception as error:
-        raise Mismatch(explain("the graph fails where eager PyTorch does not", error, "")) from error
+        raise Mismatch(
+            explain("the graph fails where eager PyTorch does not", error, "")
+        ) from error
 
 
 def _sample(gradient: torch.Tensor) -> torch.Tensor:

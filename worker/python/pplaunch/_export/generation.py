@@ -45,7 +45,9 @@ def _call(model: Any, cache: Any, position_ids: Any, **inputs: Any) -> Any:
 
 
 def _stepper(model: Any) -> torch.nn.Module:
-    def forward(self: Any, input_ids: Any, attention_mask: Any, position_ids: Any, cache: Any) -> Any:
+    def forward(
+        self: Any, input_ids: Any, attention_mask: Any, position_ids: Any, cache: Any
+    ) -> Any:
         rows, past = input_ids.shape[0], cache[0].shape[2]
         # With one symbol for each of these from the start, there is far less to prove.
         torch._check(attention_mask.shape[1] == past + input_ids.shape[1])
@@ -84,14 +86,18 @@ def _prompts(model: Any, lengths: list[int]) -> dict[str, torch.Tensor]:
     return {name: tensor.to(model.device) for name, tensor in inputs.items()}
 
 
-def _inputs(parts: list[torch.Tensor], rows: int, new: int, past: int, device: Any) -> dict[str, Any]:
+def _inputs(
+    parts: list[torch.Tensor], rows: int, new: int, past: int, device: Any
+) -> dict[str, Any]:
     """Valid inputs of these sizes."""
     with torch.device(device):
         return {
             "input_ids": torch.zeros(rows, new, dtype=torch.long),
             "attention_mask": torch.ones(rows, past + new, dtype=torch.long),
             "position_ids": torch.arange(past, past + new).repeat(rows, 1),
-            "cache": [torch.zeros(rows, x.shape[1], past, x.shape[3], dtype=x.dtype) for x in parts],
+            "cache": [
+                torch.zeros(rows, x.shape[1], past, x.shape[3], dtype=x.dtype) for x in parts
+            ],
         }
 
 
@@ -115,9 +121,10 @@ def _cached_parts(model: Any, outputs: Any) -> list[torch.Tensor]:
         odd = [layer for layer in cache.layers if type(layer) not in _PLAIN_LAYERS]
     parts = [] if odd else [part for layer in cache.layers for part in (layer.keys, layer.values)]
     if not parts or not all(x is not None and x.dim() == 4 and x.shape[2] == 1 for x in parts):
+        holder = type(odd[0] if odd else cache).__name__
         raise ExportError(
-            f"{kind} caches more than plain keys and values, in a {type([*odd, cache][0]).__name__}, "
-            f"which generation cannot keep. {_INSTEAD}"
+            f"{kind} caches more than plain keys and values, in a {holder}, which generation "
+            f"cannot keep. {_INSTEAD}"
         )
     return parts
 
@@ -135,7 +142,9 @@ def _check(model: Any, program: Any, parts: list[torch.Tensor]) -> None:
             theirs = eager.past_key_values
             inputs = {
                 "input_ids": eager.logits[:, -1:].argmax(2),
-                "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1),
+                "attention_mask": torch.nn.functional.pad(
+                    inputs["attention_mask"], (0, 1), value=1
+                ),
                 "position_ids": inputs["position_ids"][:, -1:] + 1,
             }
 
@@ -187,7 +196,9 @@ def export(request: Request, progress: Progress) -> Result:
     stated = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
     context = _longest_accepted(program, parts, min(stated, longest or stated))
     if context < stated:
-        progress.note(f"the graph equals the model only up to {context} tokens, so that is its context.")
+        progress.note(
+            f"the graph equals the model only up to {context} tokens, so that is its context."
+        )
     rows = model.get_input_embeddings().num_embeddings
     record = text_settings.record(model, request.tokenizer, rows) | {
         "context": context,

@@ -38,7 +38,7 @@ def _as_call(model: torch.nn.Module, example: Any) -> Call:
         call = tuple(example) if isinstance(example, tuple | list) else (example,), {}
     if not _tensors(call):
         raise ExportError(
-            "the example holds no tensor. Give forward()'s arguments as a tensor, a tuple or a dict."
+            "the example holds no tensor. Give forward()'s arguments as a tensor, tuple or dict."
         )
     # Export would take a tensor given twice, as ids and as labels, for one input. It would also
     # keep a view's strides, and save all that lies under it.
@@ -78,7 +78,7 @@ def _builtin(value: Any) -> Any:
 def _loss(outputs: Any) -> dict[str, torch.Tensor]:
     if isinstance(outputs, dict) and "loss" in outputs:
         outputs = outputs["loss"]
-    loss = next(iter(pytree.tree_leaves(outputs)), None)
+    loss: Any = next(iter(pytree.tree_leaves(outputs)), None)
     if not isinstance(loss, torch.Tensor) or loss.dim() != 0 or not loss.is_floating_point():
         found = f"{loss.dtype} {list(loss.shape)}" if torch.is_tensor(loss) else repr(loss)
         raise ExportError(
@@ -114,7 +114,9 @@ def _try_eager(model: torch.nn.Module, call: Call) -> dict[str, Any] | None:
     return None
 
 
-def _capture(request: Request, call: Call, longest: int | None, progress: Progress) -> tuple[Any, Call]:
+def _capture(
+    request: Request, call: Call, longest: int | None, progress: Progress
+) -> tuple[Any, Call]:
     """Returns the program, and the call on which it was captured."""
     model = request.model
     may_drop_layers = request.task == "train" and request.dropout and is_from_transformers(model)
@@ -150,25 +152,27 @@ def _check(model: torch.nn.Module, program: Any, call: Call, progress: Progress)
     def compare(call: Call, expected: dict[str, Any]) -> None:
         check.compare(check.observe(model, call, program), expected, f"at {_shapes_text(call)}")
 
-    # The last way changes nothing, and the model is known to run on that.
     for way in _RESIZINGS:
         second = resized(*way)
-        is_last = way == _RESIZINGS[-1]
-        if is_last or (_shapes_text(second) != _shapes_text(call) and accepts(program, second)):
-            if expected := _try_eager(model, second):
-                break
+        is_new = _shapes_text(second) != _shapes_text(call)
+        if is_new and accepts(program, second) and (expected := _try_eager(model, second)):
+            break
+    else:
+        second, expected = call, check.observe(model, call)
+        if free:
+            progress.note("the model ran at no other shape, so only the example's was checked.")
     try:
-        compare(second, expected or check.observe(model, second))
+        compare(second, expected)
     except check.Mismatch as error:
         raise ExportError(
             f"{error}.\nA graph keeps only what torch's operators do: not Python's own state or "
             "random numbers, a custom backward(), or a hook on a gradient. Rewrite such parts."
         ) from error.__cause__
-    if free and is_last:
-        progress.note("the model ran at no other shape, so only the example's was checked.")
 
     # Capture assumes two rows or more, but the worker's micro-batches may have one.
-    single = _resized(call, lambda index, axis, size: 1 if axis == 0 and (index, 0) in free else size)
+    single = _resized(
+        call, lambda index, axis, size: 1 if axis == 0 and (index, 0) in free else size
+    )
     if any(axis == 0 for _, axis in free) and (expected := _try_eager(model, single)):
         try:
             compare(single, expected)

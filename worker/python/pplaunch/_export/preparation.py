@@ -68,11 +68,11 @@ def prepared(request: Request) -> Iterator[None]:
                 stack.enter_context(_changed(part.config, "use_cache", False))
             if getattr(part, "layerdrop", None) == 0:
                 stack.enter_context(_changed(part, "layerdrop", _Never()))
-        # A part that the user has put in eval mode, inside a model that trains, is frozen on purpose.
+        # A part in eval mode, inside a model that trains, was put so on purpose.
         if not (is_training and request.model.training):
             request.model.train(is_training)
         if not request.dropout:
-            # Much dropout is a function that reads `training`, so all but the norms leave that mode.
+            # Much dropout is a function that reads `training`, so only the norms keep that mode.
             for part in request.model.modules():
                 part.training &= isinstance(part, torch.nn.modules.batchnorm._NormBase)
         yield

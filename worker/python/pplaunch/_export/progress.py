@@ -55,7 +55,7 @@ class Progress:
 
     @contextlib.contextmanager
     def line_lent(self) -> Iterator[bool]:
-        """Leaves a terminal's last line to a library's progress bars. Gives whether there is one."""
+        """Leaves the terminal's last line to a library's bars. Gives whether there is one."""
         self._has_line = not self._rewrites
         self._write("")
         try:
