@@ -24,6 +24,7 @@ add_library(worker_core STATIC
   data/atomic_file.cc
   data/outputs.cc
   data/safetensors.cc
+  data/safetensors_writer.cc
   generate/batcher.cc
   generate/decoder.cc
   generate/prompts.cc
@@ -52,7 +53,15 @@ add_library(worker_core STATIC
   run/options.cc
   run/progress.cc
   schedule/schedule.cc
-  schedule/trace.cc)
+  schedule/trace.cc
+  train/batches.cc
+  train/checkpoint.cc
+  train/checkpoint_dir.cc
+  train/control.cc
+  train/leader.cc
+  train/signals.cc
+  train/step_log.cc
+  train/ties.cc)
 target_link_libraries(worker_core PUBLIC nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 set_property(SOURCE gpu/gpu.cc PROPERTY COMPILE_DEFINITIONS PPLAUNCH_WITHOUT_CUDA="${without_cuda}")
 embed_text(generate/tokenizer.cc tokenizer.inc ${CMAKE_CURRENT_SOURCE_DIR}/generate/tokenizer.py)
@@ -83,7 +92,12 @@ add_library(worker STATIC
   run/inference.cc
   run/phases.cc
   run/planning.cc
-  run/rank.cc)
+  run/rank.cc
+  train/passes.cc
+  train/trainable.cc
+  train/training.cc
+  train/variables.cc
+  train/weight_files.cc)
 target_link_libraries(worker PUBLIC worker_core libtorch)
 # The time goes into LibTorch's kernels, not these files, and -O2 would add a third to the build.
 target_compile_options(worker PRIVATE -O1)

@@ -17,6 +17,8 @@
 #include "worker/run/failure.h"
 #include "worker/run/inference.h"
 #include "worker/run/phases.h"
+#include "worker/train/signals.h"
+#include "worker/train/training.h"
 
 namespace pplaunch {
 namespace {
@@ -28,22 +30,29 @@ void share_cores(const Environment& job) {
   at::set_num_threads(std::max(1, usable_cores() / job.local_world_size));
 }
 
-void run(const std::vector<std::string>& arguments, std::optional<Rank>& owner) {
+// Returns the exit status.
+int run(const std::vector<std::string>& arguments, std::optional<Rank>& owner) {
   const Options options = parse_options(arguments);
   const Environment job = Environment::read();
   if (options.help) {
     if (job.rank == 0) std::cout << options_help();
-    return;
+    return 0;
   }
+  if (options.task == Task::kTraining) catch_save_signal();
   Rank& rank = owner.emplace(options, job);
   share_cores(job);
   // A path that cannot be written should fail now, not after the run.
   if (rank.leads() && options.trace) const AtomicFile probe(*options.trace, "trace");
   if (!rank.leads()) rank.device.answer(*rank.ring());
-  if (!rank.leads() && options.plan_only) return pass_end(rank, rank.ring()->receive());
-
-  const c10::InferenceMode inference;
-  options.task == Task::kGeneration ? generate(rank) : infer(rank);
+  if (!rank.leads() && options.plan_only) {
+    pass_end(rank, rank.ring()->receive());
+  } else if (options.task == Task::kTraining) {
+    if (const int signal = train(rank)) return 128 + signal;
+  } else {
+    const c10::InferenceMode inference;
+    options.task == Task::kGeneration ? generate(rank) : infer(rank);
+  }
+  return 0;
 }
 
 [[noreturn]] void leave(std::optional<Rank>& rank, int status) {
@@ -73,7 +82,7 @@ int main(int argc, char** argv) {
   std::optional<pplaunch::Rank> rank;
   int status = 0;
   try {
-    pplaunch::run({argv + (launcher_prints ? 2 : 1), argv + argc}, rank);
+    status = pplaunch::run({argv + (launcher_prints ? 2 : 1), argv + argc}, rank);
   } catch (const std::bad_alloc& error) {
     status = pplaunch::report_failure(error, "out of memory. Use more --micro-batches.",
                                       launcher_prints);

@@ -193,10 +193,10 @@ def wait_for_results(rank_0, folder):
 
 
 @contextlib.contextmanager
-def nodes(sizes, arguments, variables=lambda rank: {}):
+def nodes(sizes, arguments, variables=lambda rank: {}, cwd=lambda rank: None):
     """Starts workers without a launcher, as if on nodes with these numbers of ranks.
 
-    `arguments` and `variables` are functions of the rank.
+    `arguments`, `variables` and `cwd` are functions of the rank.
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -213,6 +213,7 @@ def nodes(sizes, arguments, variables=lambda rank: {}):
                 background_pplaunch(
                     *arguments(rank),
                     executable=WORKER,
+                    cwd=cwd(rank),
                     env=job | place | {"RANK": rank} | variables(rank),
                 )
             )

@@ -10,6 +10,7 @@ add_unit_tests(worker_tests
     schedule_test.cc
     socket_test.cc
     tensor_files_test.cc
+    ties_test.cc
   LIBRARIES worker_core)
 
 add_unit_tests(transport_tests SOURCES gpu_buffers.cc transport_test.cc LIBRARIES worker)

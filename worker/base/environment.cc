@@ -78,6 +78,7 @@ Environment Environment::read() {
   job.device = device_choice();
   job.world_size = number("WORLD_SIZE", 1, 1 << 20, 1);
   job.local_rank = number("LOCAL_RANK", 0, 1 << 20, 0);
+  job.is_restart = variable("TORCHELASTIC_RESTART_COUNT").value_or("0") != "0";
   if (job.world_size == 1) return job;
   job.rank = number("RANK", 0, job.world_size - 1);
   job.local_world_size = number("LOCAL_WORLD_SIZE", 1, job.world_size);

@@ -20,6 +20,7 @@ struct Environment {
   uint16_t master_port = 0;
   bool agent_hosts_store = false;
   std::string attempt;  // differs between jobs, and between attempts of one
+  bool is_restart = false;
   DeviceChoice device = DeviceChoice::kAuto;
 
   // Throws InputError for variables that are missing or contradict each other.

@@ -92,11 +92,16 @@ double cost_of(const Graph& graph, const Step& step, const Shapes& shapes) {
 
 }  // namespace
 
-std::vector<double> step_costs(const Graph& graph, const Shapes& shapes) {
+std::vector<double> step_costs(const Graph& graph, const Shapes& shapes, bool with_backward) {
   std::vector<double> costs;
   costs.reserve(graph.steps.size());
-  for (const Step& step : graph.steps)
-    costs.push_back(kFlopsPerCall + cost_of(graph, step, shapes));
+  for (const Step& step : graph.steps) {
+    const double forward = kFlopsPerCall + cost_of(graph, step, shapes);
+    // A backward pass does twice the work. Even for a lookup it then adds a gradient as large as
+    // the whole weight to the sum, which reads both and writes one.
+    const double summing = 3 * kFlopsPerByte * bytes_read(graph, step, shapes, false);
+    costs.push_back(with_backward ? 3 * forward + summing : forward);
+  }
   return costs;
 }
 

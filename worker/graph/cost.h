@@ -12,7 +12,8 @@ namespace pplaunch {
 inline constexpr double kFlopsPerSentByte = 25;
 
 // One estimate for each step. Where shapes are unknown, a step costs what its weights suggest.
-std::vector<double> step_costs(const Graph& graph, const Shapes& shapes);
+std::vector<double> step_costs(const Graph& graph, const Shapes& shapes,
+                               bool with_backward = false);
 
 // The size of those values whose shape is known.
 double bytes_in(const std::vector<ValueId>& values, const Shapes& shapes);

@@ -41,6 +41,8 @@ class Cuts {
     return write_end_.at(value) > step + 1;
   }
 
+  bool is_written(ValueId value) const { return write_end_.at(value) > 0; }
+
   // A stored value that the model overwrites as it runs, if there is one.
   std::optional<ValueId> state() const { return state_; }
 

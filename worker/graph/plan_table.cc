@@ -52,8 +52,8 @@ std::string traffic(const Graph& graph, const std::vector<ValueId>& values, cons
 }  // namespace
 
 std::string plan_table(const Graph& graph, const Cuts& cuts, const Shapes& shapes,
-                       const Bounds& bounds) {
-  const std::vector<double> costs = step_costs(graph, shapes);
+                       const Bounds& bounds, bool with_backward) {
+  const std::vector<double> costs = step_costs(graph, shapes, with_backward);
   const auto compute = [&](size_t begin, size_t end) {
     return std::accumulate(costs.data() + begin, costs.data() + end, 0.0);
   };

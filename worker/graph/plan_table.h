@@ -10,6 +10,6 @@ namespace pplaunch {
 // One line for each stage: its weights, its share of the compute, what it sends on for each
 // micro-batch, and its layers.
 std::string plan_table(const Graph& graph, const Cuts& cuts, const Shapes& shapes,
-                       const Bounds& bounds);
+                       const Bounds& bounds, bool with_backward);
 
 }  // namespace pplaunch

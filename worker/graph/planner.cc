@@ -82,7 +82,7 @@ using Spans = std::vector<std::vector<Span>>;
 
 Spans spans_between(const std::vector<Candidate>& candidates, const Graph& graph,
                     const Shapes& shapes, const Activations& activations) {
-  const std::vector<double> costs = step_costs(graph, shapes);
+  const std::vector<double> costs = step_costs(graph, shapes, activations.is_training());
   const double all_compute = std::max(1.0, std::accumulate(costs.begin(), costs.end(), 0.0));
   Spans spans(candidates.size());
   for (size_t i = 0; i < candidates.size(); ++i) {
@@ -97,10 +97,10 @@ Spans spans_between(const std::vector<Candidate>& candidates, const Graph& graph
         weights.add(graph.steps[step]);
       }
       const double copying = kFlopsPerSentByte * (candidates[i].traffic + candidates[j].traffic);
-      spans[i].push_back(
-          {static_cast<float>((compute + copying) / all_compute),
-           static_cast<float>(weights.bytes()),
-           weights.bytes() + peak + activations.queued(candidates[i].position, step)});
+      spans[i].push_back({static_cast<float>((compute + copying) / all_compute),
+                          static_cast<float>(weights.bytes()),
+                          activations.with_state(weights.bytes()) + peak +
+                              activations.queued(candidates[i].position, step)});
     }
   }
   return spans;
@@ -160,7 +160,7 @@ std::string gpus_that_would_do(const std::vector<Candidate>& candidates, const G
                                const Cuts& cuts, const Shapes& shapes, const Room& room) {
   const std::string each = cat("with room for ", format_bytes(room.whole_gpu));
   for (size_t stages = 1;;) {
-    const Activations activations(graph, cuts, shapes, stages, room.micro_batches);
+    const Activations activations(graph, cuts, shapes, stages, room.micro_batches, room.training);
     const double fewest =
         fewest_stages(spans_between(candidates, graph, shapes, activations), room.whole_gpu);
     if (fewest == kInfinity) {
@@ -194,7 +194,7 @@ std::string layer_names(const Graph& graph) {
 
 Bounds plan_stages(const Graph& graph, const Cuts& cuts, const Shapes& shapes, size_t stages,
                    const Room& room) {
-  const Activations activations(graph, cuts, shapes, stages, room.micro_batches);
+  const Activations activations(graph, cuts, shapes, stages, room.micro_batches, room.training);
   const size_t steps = graph.steps.size();
   if (stages == 1 &&
       (room.stages.empty() || stage_bytes(graph, activations, 0, steps) <= room.stages[0])) {
@@ -266,7 +266,8 @@ Bounds split_at(const Graph& graph, const Cuts& cuts, const std::vector<std::str
 
 std::vector<double> stage_needs(const Graph& graph, const Cuts& cuts, const Shapes& shapes,
                                 const Bounds& bounds, const Room& room) {
-  const Activations activations(graph, cuts, shapes, bounds.size() - 1, room.micro_batches);
+  const Activations activations(graph, cuts, shapes, bounds.size() - 1, room.micro_batches,
+                                room.training);
   std::vector<double> needs;
   for (size_t stage = 0; stage + 1 < bounds.size(); ++stage) {
     needs.push_back(stage_bytes(graph, activations, bounds[stage], bounds[stage + 1]));

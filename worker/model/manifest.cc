@@ -15,8 +15,8 @@ Manifest Manifest::parse(const std::string& text, const std::string& path) {
   try {
     const auto json = nlohmann::json::parse(text);
     if (const int version = json.at("version").get<int>(); version > kVersion) {
-      throw InputError(path, " was exported by a newer pplaunch: it has version ", version,
-                       " of pplaunch.json, and this one reads up to ", kVersion,
+      throw InputError(path, " is from a newer pplaunch, and has version ", version,
+                       " of pplaunch.json. This one reads up to ", kVersion,
                        ". Upgrade pplaunch, or export the model again.");
     }
     return {json.at("task").get<std::string>(),

@@ -14,7 +14,7 @@ class Mover {
     if (content.isDevice()) return device_;
     if (device_.is_cpu() || !content.isTensor() || value.stays_on_host) return content;
     const at::Tensor& tensor = content.toTensor();
-    if (!tensor.defined()) return content;
+    if (!tensor.defined() || tensor.device() == device_) return content;
     const Shape shape = shape_of(tensor);
     if (!value.block || shape.dtype == nullptr) return tensor.to(device_);
 

@@ -67,8 +67,6 @@ void add_split_points(Options& options, const Given& given) {
   }
 }
 
-using Optimizer = TrainingOptions::Optimizer;
-
 constexpr Option kOptions[] = {
     {"--input", "FILE", kInference | kTraining,
      "safetensors or torch.save file (default: the model's stored example)",

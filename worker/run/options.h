@@ -24,9 +24,9 @@ struct GenerationOptions {
   bool token_ids = false;
 };
 
-struct TrainingOptions {
-  enum class Optimizer : uint8_t { kSgd, kAdamW };
+enum class Optimizer : uint8_t { kSgd, kAdamW };
 
+struct TrainingOptions {
   Order schedule = Order::kOneForwardOneBack;
   Optimizer optimizer = Optimizer::kAdamW;
   double learning_rate = 1e-3;  // PyTorch's default for both

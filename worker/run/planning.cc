@@ -30,7 +30,9 @@ void print_plan(const Options& options, const Setting& setting, const Bounds& bo
             << counted(std::ssize(graph.steps), "operator") << ", "
             << format_bytes(weight_bytes(graph, 0, graph.steps.size())) << " of weights\n"
             << batches << "\n\n"
-            << plan_table(graph, setting.cuts, setting.shapes, bounds) << '\n';
+            << plan_table(graph, setting.cuts, setting.shapes, bounds,
+                          setting.room.training.has_value())
+            << '\n';
   if (!setting.gpus.empty()) std::cout << gpu_table(setting.gpus, needs(setting, bounds)) << '\n';
   std::cout.flush();
 }

@@ -18,12 +18,14 @@ constexpr auto kRedraw = 200ms;
 // Padding overwrites the previous line, on terminals without escape sequences too.
 constexpr int kWidth = 64;
 
+}  // namespace
+
 std::string clock_text(double seconds) {
   const int64_t whole = std::lround(seconds);
-  return cat(whole / 60, ':', std::setw(2), std::setfill('0'), whole % 60);
+  const auto two_digits = [](int64_t part) { return cat(':', part / 10, part % 10); };
+  if (whole < 3600) return cat(whole / 60, two_digits(whole % 60));
+  return cat(whole / 3600, two_digits(whole / 60 % 60), two_digits(whole % 60));
 }
-
-}  // namespace
 
 Progress::Progress(int64_t total, const char* things)
     : total_(total),

@@ -6,6 +6,9 @@
 
 namespace pplaunch {
 
+// "4:05", or "1:04:05".
+std::string clock_text(double seconds);
+
 class Progress {
  public:
   explicit Progress(int64_t total, const char* things = "micro-batches");

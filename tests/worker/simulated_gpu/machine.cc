@@ -19,10 +19,15 @@ using pplaunch::variable;
 // With this bit set, an address belongs to no process.
 constexpr uintptr_t kOnDevice = uintptr_t{1} << 55;
 
+// The points in a stream's work at which it last did so.
+struct Uses {
+  uint64_t touched = 0;
+  uint64_t wrote = 0;
+};
+
 struct Block {
   pplaunch::Buffer memory;
-  int64_t stream = kCompute;  // which used it last
-  uint64_t work = 0;          // and at what point
+  std::map<int64_t, Uses> by_stream;
 };
 
 struct Stream {
@@ -94,13 +99,15 @@ void release(void* pointer) {
   const auto entry = all.blocks.extract(reinterpret_cast<uintptr_t>(pointer));
   const Block& block = entry.mapped();
   // The compute stream's own pool orders its reuse. No other stream has that protection.
-  if (block.stream != kCompute && block.work > all.streams[block.stream].finished) {
-    misuse("memory was freed during a transfer");
+  for (const auto& [stream, uses] : block.by_stream) {
+    if (stream != kCompute && uses.touched > all.streams[stream].finished) {
+      misuse("memory was freed during a transfer");
+    }
   }
   all.in_use -= block.memory.size;
 }
 
-char* use(const void* pointer, int64_t stream) {
+char* use(const void* pointer, int64_t stream, Access access) {
   if (pointer == nullptr) return nullptr;
   State& all = state();
   const std::scoped_lock lock(all.mutex);
@@ -109,11 +116,15 @@ char* use(const void* pointer, int64_t stream) {
   if (entry == all.blocks.begin()) misuse("a host pointer was passed as device memory");
   auto& [start, block] = *--entry;
   if (address - start >= block.memory.size) misuse("freed device memory was used");
-  if (block.stream != stream && block.work > all.streams[block.stream].finished) {
-    misuse(cat("stream ", stream, " uses memory that stream ", block.stream, " is still using"));
+  for (const auto& [other, uses] : block.by_stream) {
+    const uint64_t needed = access == Access::kWrite ? uses.touched : uses.wrote;
+    if (other != stream && needed > all.streams[other].finished) {
+      misuse(cat("stream ", stream, " uses memory that stream ", other, " is still using"));
+    }
   }
-  block.stream = stream;
-  block.work = ++all.streams[stream].issued;
+  Uses& own = block.by_stream[stream];
+  own.touched = ++all.streams[stream].issued;
+  if (access == Access::kWrite) own.wrote = own.touched;
   return block.memory.data.get() + (address - start);
 }
 

@@ -2,8 +2,8 @@
 // CUDA runtime and of NCCL, so that the worker's own GPU code runs unchanged on the CPU.
 //
 // It is strict where real GPUs would fail only now and then. Device pointers fault on the host.
-// Work counts as finished only once somebody has waited for it, and touching its memory from
-// another stream before that ends the process.
+// Work counts as finished only once somebody has waited for it, and before that another stream
+// may only read what it reads. Anything else ends the process.
 //
 //   CUDA_VISIBLE_DEVICES  the GPUs, as numbers. Default: 0,1,2,3
 //   SIMULATED_FREE_BYTES  the free memory that each reports
@@ -30,8 +30,10 @@ int& current_device();
 void* allocate(size_t size);
 void release(void* pointer);
 
+enum class Access { kRead, kWrite };
+
 // The host's address for device memory, which the stream is about to use.
-char* use(const void* pointer, int64_t stream);
+char* use(const void* pointer, int64_t stream, Access access);
 
 // How much work the stream has been given, and word that it has finished that much.
 uint64_t issued(int64_t stream);

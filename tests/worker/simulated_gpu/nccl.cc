@@ -58,7 +58,8 @@ struct ncclComm {
   void launch() {
     state = ncclSuccess;
     for (Transfer& transfer : queued) {
-      transfer.pointer = simulated::use(transfer.pointer, stream);
+      using enum simulated::Access;
+      transfer.pointer = simulated::use(transfer.pointer, stream, transfer.sends ? kRead : kWrite);
       carried += transfer.size;
       if (transfer.sends) simulated::log("nccl_send", transfer.size);
     }

@@ -25,7 +25,8 @@ at::Tensor like(const at::Tensor& layout, c10::Storage storage, c10::DispatchKey
 c10::Storage copy_to_device(const c10::Storage& host) {
   c10::Storage storage({}, static_cast<int64_t>(host.nbytes()),
                        at::detail::getCUDAHooks().getCUDADeviceAllocator(), true);
-  if (host.nbytes() > 0) std::memcpy(use(storage.data(), kCompute), host.data(), host.nbytes());
+  if (host.nbytes() > 0)
+    std::memcpy(use(storage.data(), kCompute, Access::kWrite), host.data(), host.nbytes());
   return storage;
 }
 
@@ -39,6 +40,13 @@ bool only_views(const c10::FunctionSchema& schema) {
 class Call {
  public:
   explicit Call(const c10::FunctionSchema& schema) : schema_(schema) {}
+
+  IValue argument_to_host(size_t index, const IValue& value) {
+    const c10::AliasInfo* alias = schema_.arguments()[index].alias_info();
+    const bool writes = alias != nullptr && (alias->isWrite() || !alias->containedTypes().empty());
+    access_ = writes ? Access::kWrite : Access::kRead;
+    return to_host(value);
+  }
 
   IValue to_host(const IValue& value) {
     if (value.isDevice() && value.toDevice().is_cuda()) {
@@ -60,7 +68,7 @@ class Call {
     }
     // A view's kernel never looks at the data.
     void* bytes = only_views(schema_) ? tensor.storage().mutable_data()
-                                      : use(tensor.storage().data(), kCompute);
+                                      : use(tensor.storage().data(), kCompute, access_);
     const c10::Storage storage({}, tensor.storage().nbytes(), {bytes, c10::kCPU},
                                c10::GetCPUAllocator(), true);
     return pairs_.emplace_back(tensor, like(tensor, storage, c10::DispatchKey::CPU), bytes).host;
@@ -108,6 +116,7 @@ class Call {
   }
 
   const c10::FunctionSchema& schema_;
+  Access access_ = Access::kRead;  // to the argument at hand
   std::vector<Pair> pairs_;
 };
 
@@ -115,7 +124,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
   Call call(schema);
-  for (size_t i = first; i < stack->size(); ++i) (*stack)[i] = call.to_host((*stack)[i]);
+  for (size_t i = first; i < stack->size(); ++i)
+    (*stack)[i] = call.argument_to_host(i - first, (*stack)[i]);
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   call.write_back();
   for (size_t i = first; i < stack->size(); ++i) (*stack)[i] = call.to_device((*stack)[i]);

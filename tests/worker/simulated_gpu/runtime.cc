@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstring>
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -63,14 +64,21 @@ struct Allocator final : c10::Allocator {
     return {pointer, pointer, release, current()};
   }
   void copy_data(void* to, const void* from, size_t size) const override {
-    std::memcpy(use(to, kCompute), use(from, kCompute), size);
+    std::memcpy(use(to, kCompute, Access::kWrite), use(from, kCompute, Access::kRead), size);
   }
 };
 
 struct Hooks final : at::CUDAHooksInterface {
   explicit Hooks(at::CUDAHooksArgs) {}
   void init() const override {}
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(DeviceIndex index) const override { return index == current_device(); }
   bool hasCUDA() const override { return true; }
+  // The CPU's kernels draw from it.
+  const at::Generator& getDefaultGenerator(DeviceIndex) const override {
+    return at::detail::getDefaultCPUGenerator();
+  }
   bool hasCUDART() const override { return true; }
   c10::Allocator* getCUDADeviceAllocator() const override {
     static Allocator allocator;
@@ -147,8 +155,9 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
                             cudaStream_t stream) {
   const int64_t id = simulated::id_of(stream);
   const bool to_host = kind == cudaMemcpyDeviceToHost;
-  std::memcpy(to_host ? dst : simulated::use(dst, id), to_host ? simulated::use(src, id) : src,
-              count);
+  using enum simulated::Access;
+  std::memcpy(to_host ? dst : simulated::use(dst, id, kWrite),
+              to_host ? simulated::use(src, id, kRead) : src, count);
   simulated::log(to_host ? "to_host" : "from_host", count);
   return cudaSuccess;
 }

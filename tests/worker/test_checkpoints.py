@@ -1,0 +1,223 @@
+"""Whatever interrupts a training run, it goes on to the weights of an undisturbed one."""
+
+import contextlib
+import hashlib
+import json
+import os
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from support.jobs import background_pplaunch, process_status, wait_until
+from support.namespaces import unshare
+from support.pipelines import assert_refused, nodes, worker_ids
+from support.training import Knots, Subject, assert_weights, knots
+
+FOREVER = 10**9
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory):
+    return Subject(knots(width=32, dropout=0.2), Knots.data(30), tmp_path_factory.mktemp("model"))
+
+
+def options(run, steps, *more):
+    return "--batch-size", 7, "--micro-batches", 3, "--checkpoint-dir", run, "--steps", steps, *more
+
+
+def whole(run):
+    return sorted(int(path.parent.name[5:]) for path in run.glob("step-*/manifest.json"))
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in files}
+
+
+def undisturbed(subject, stages, steps, folder):
+    return subject.train(stages, folder, *options(folder / "undisturbed", steps))[0]
+
+
+def test_a_run_resumes_on_any_number_of_stages(subject, tmp_path):
+    run = tmp_path / "run"
+    before = contents(subject.path.parent)
+    for stages, steps in [(3, 3), (1, 5), (4, 8), (2, 10)]:
+        found, job = subject.train(stages, tmp_path, *options(run, steps, "--checkpoint-every", 2))
+        assert ("resumed from" in job.stdout) == (steps > 3)
+    assert whole(run) == [8, 10]
+    assert_weights(found, undisturbed(subject, 2, 10, tmp_path))
+    assert contents(subject.path.parent) == before
+
+    again, job = subject.train(3, tmp_path, *options(run, 10, "--lr", 0.5))
+    assert "nothing is left to do" in job.stdout
+    assert "--lr was 0.001, and is now 0.5" in job.stderr
+    assert_weights(again, found, 0)
+
+
+def freeze(pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: all(process_status(pid)["State"][0] == "T" for pid in pids), "a stop")
+
+
+def thaw(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def test_killed_at_random_moments_it_ends_with_the_same_weights(subject, tmp_path):
+    run, output = tmp_path / "run", tmp_path / "out"
+    choices = random.Random(1)
+    kills = 6
+    arguments = subject.arguments(*options(run, FOREVER, "--checkpoint-every", 3))
+    with background_pplaunch("--nproc-per-node", 3, "--max-restarts", kills, *arguments) as job:
+
+        def has_begun_a_checkpoint():
+            folder = max(run.glob("step-*"))
+            return any(folder.glob("stage-*")) and not (folder / "manifest.json").exists()
+
+        def next_attempt(kill):
+            # Not in stderr, where the report of a failure quotes a worker's last lines.
+            wait_until(lambda: job.stdout.count("resumed from") == kill, lambda: job.stderr)
+            saves = job.stdout.count("saved ") + choices.randint(1, 3)
+            wait_until(lambda: job.stdout.count("saved ") >= saves, lambda: job.stderr)
+            return worker_ids(job, 3)
+
+        def caught(pids, mid_checkpoint):
+            freeze(pids)
+            if has_begun_a_checkpoint() == mid_checkpoint:
+                return True
+            thaw(pids)
+            return False
+
+        for kill in range(kills):
+            pids = next_attempt(kill)
+            wait_until(lambda pids=pids, kill=kill: caught(pids, kill % 2 == 0), "the moment")
+            # The others either die with it, or go on for as long as they can.
+            for pid in choices.sample(pids, choices.choice([1, 1, 3])):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            thaw(pids)
+        next_attempt(kills)
+        job.send_signal(signal.SIGTERM)
+        assert job.wait().returncode == 143
+
+    steps = whole(run)[-1] + 2
+    assert subject.run(3, *options(run, steps, "--output", output)).returncode == 0
+    assert_weights(load_file(output), undisturbed(subject, 3, steps, tmp_path), 0)
+    assert len(list(run.glob("step-*"))) == 2
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_signals_save_at_the_next_step(subject, stop, tmp_path):
+    run, output = tmp_path / "run", tmp_path / "out"
+    arguments = subject.arguments(*options(run, FOREVER, "--output", output))
+    with background_pplaunch("--nproc-per-node", 2, *arguments) as job:
+        job.wait_for("loss")
+        assert_refused(subject.run(1, *options(run, 1)), "another run is using")
+        assert whole(run) == []
+        os.kill(worker_ids(job, 2)[1], signal.SIGUSR1)
+        job.wait_for("saved")
+        (first,) = whole(run)
+        job.send_signal(signal.SIGUSR1)
+        job.wait_for("saved", 2)
+        job.send_signal(stop)
+        ended = job.wait()
+    assert ended.returncode in (128 + stop, -stop), ended.stderr
+    assert whole(run)[0] > first
+    assert f"stopped at step {whole(run)[-1]} of" in ended.stdout
+    assert "lost the connection" not in ended.stderr
+    assert not output.exists()
+
+
+@pytest.fixture(scope="module")
+def saved_run(subject, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    weights, _ = subject.train(2, folder, *options(folder / "run", 4, "--checkpoint-every", 2))
+    return folder / "run", weights
+
+
+@pytest.fixture
+def run(saved_run, tmp_path):
+    """A folder with checkpoints of steps 2 and 4."""
+    return Path(shutil.copytree(saved_run[0], tmp_path / "run"))
+
+
+def edit_manifest(run, step, **fields):
+    path = run / f"step-{step:08}" / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_a_checkpoint_of_another_run_is_refused_and_kept(subject, run, tmp_path):
+    before = contents(run)
+    other = Subject(knots(width=32, dropout=0.3), subject.data, tmp_path)
+    assert_refused(other.run(2, *options(run, 9)), "step-00000004 is from another model")
+    assert_refused(subject.run(1, *options(run, 9, "--optimizer", "sgd")), "trained with adamw")
+    assert_refused(subject.run(1, *options(run, 3)), "already past step 3")
+    assert contents(run) == before
+    edit_manifest(run, 4, version=2)
+    assert_refused(subject.run(1, *options(run, 9)), "format 2", "Upgrade pplaunch")
+
+
+@pytest.mark.parametrize(
+    ("name", "keep"),
+    [("stage-1.safetensors", None), ("stage-0.safetensors", 99), ("manifest.json", 9)],
+)
+def test_a_checkpoint_that_is_not_whole_is_passed_over(
+    subject, saved_run, run, name, keep, tmp_path
+):
+    def damage(step):
+        path = run / f"step-{step:08}" / name
+        path.unlink() if keep is None else os.truncate(path, keep)
+
+    damage(4)
+    (run / "step-00000004" / "notes.txt").write_text("mine")
+    found, job = subject.train(2, tmp_path, *options(run, 4))
+    assert "step-00000004 is not whole" in job.stderr
+    assert "resumed from" in job.stdout
+    assert_weights(found, saved_run[1], 0)
+    assert (run / "step-00000004" / "notes.txt").read_text() == "mine"
+
+    damage(2)
+    damage(4)
+    assert_refused(subject.run(1, *options(run, 4)), "no whole checkpoint before it")
+
+
+def test_a_changed_byte_is_noticed(subject, run):
+    part = run / "step-00000004" / "stage-1.safetensors"
+    data = bytearray(part.read_bytes())
+    data[-100] ^= 1
+    part.write_bytes(data)
+    assert_refused(subject.run(1, *options(run, 9)), "has changed", "Move that folder away")
+
+
+def test_a_full_disk_loses_no_checkpoint(subject, run, tmp_path):
+    # A real file system, with room for the two checkpoints and for part of a third.
+    size = sum(-(-path.stat().st_size // 4096) for path in contents(run)) * 4096
+    disk, after = tmp_path / "disk", tmp_path / "after"
+    disk.mkdir()
+    script = (
+        f"mount -t tmpfs -o size={size * 11 // 8} none {disk} && cp -r {run}/. {disk} && "
+        f'"$@"; status=$?; cp -r {disk} {after}; exit $status'
+    )
+    wrapper = (*unshare("--mount"), "sh", "-c", script, "sh")
+    job = subject.run(2, *options(disk, 6), wrapper=wrapper)
+    assert job.returncode == 1, job.stderr
+    for phrase in ("step 6 was not saved", "No space left", "The checkpoint of step 4 is kept"):
+        assert phrase in job.stderr
+    assert sorted(contents(after).values()) == sorted(contents(run).values())
+    assert not (after / "step-00000006").exists()
+
+
+def test_nodes_must_share_the_folder(subject, tmp_path):
+    folders = [tmp_path / name for name in "ab"]
+    for folder in folders:
+        folder.mkdir()
+    arguments = subject.arguments(*options("run", 2))
+    with nodes([1, 1], lambda rank: arguments, cwd=folders.__getitem__) as ranks:
+        assert_refused(ranks[1].wait(), "not the same folder for rank 1", "all the nodes share")
+        assert ranks[0].wait().returncode == 1

@@ -1,0 +1,138 @@
+#include "worker/train/checkpoint_dir.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <functional>
+#include <iomanip>
+#include <iostream>
+#include <random>
+
+#include "worker/base/error.h"
+#include "worker/data/atomic_file.h"
+
+namespace pplaunch {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kLockName = ".lock";
+constexpr std::string_view kPrefix = "step-";
+
+bool is_ours(const std::string& name) {
+  return name == kManifestName || (name.starts_with("stage-") && name.ends_with(".safetensors")) ||
+         (name.starts_with(".pplaunch-") && name.ends_with(".partial"));
+}
+
+}  // namespace
+
+fs::path checkpoint_path(const fs::path& dir, int64_t step) {
+  return dir / cat(kPrefix, std::setfill('0'), std::setw(8), step);
+}
+
+void check_shared(const fs::path& dir, const std::string& token, size_t rank) {
+  std::string found;
+  std::ifstream(dir / kLockName) >> found;
+  if (found == token) return;
+  throw InputError("--checkpoint-dir ", dir.string(), " is not the same folder for rank ", rank,
+                   " as for rank 0. Name one on a file system that all the nodes share.");
+}
+
+CheckpointDir::CheckpointDir(fs::path dir, bool is_restart) : dir_(std::move(dir)) {
+  const auto refuse = [&](const std::string& cause) {
+    throw InputError("cannot write to --checkpoint-dir ", dir_.string(), ": ", cause,
+                     ". Name a folder that you may write to, on a disk with free space.");
+  };
+  std::error_code error;
+  if (fs::create_directories(dir_, error)) sync_folder(dir_ / "..");
+  if (error) refuse(error.message());
+  lock_ = Fd(::open((dir_ / kLockName).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock_) refuse(error_text(errno));
+  // Any other failure means a file system without locks.
+  if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (!is_restart) {
+      throw InputError("another run is using --checkpoint-dir ", dir_.string(),
+                       ". Wait for it, or name another folder.");
+    }
+    std::cerr << cat("pplaunch: waiting for the last attempt to let go of ", dir_.string(), '\n');
+    ::flock(lock_.get(), LOCK_EX);
+  }
+  // Of a fixed length, so that it replaces the last one and needs no more of the disk.
+  std::random_device random;
+  token_ = cat(std::hex, std::setfill('0'), std::setw(8), random(), std::setw(8), random());
+  if (::pwrite(lock_.get(), token_.data(), token_.size(), 0) != std::ssize(token_) ||
+      ::fsync(lock_.get()) != 0) {
+    refuse(error_text(errno));
+  }
+}
+
+std::vector<int64_t> CheckpointDir::steps() const {
+  std::vector<int64_t> found;
+  for (const fs::path& path : fs::directory_iterator(dir_)) {
+    const std::string name = path.filename();
+    if (!name.starts_with(kPrefix)) continue;
+    const auto step = parse_integer(name.substr(kPrefix.size()));
+    if (step && path == checkpoint_path(dir_, *step)) found.push_back(*step);
+  }
+  std::ranges::sort(found, std::greater());
+  return found;
+}
+
+std::optional<Checkpoint> CheckpointDir::newest(std::vector<std::string>& notes) {
+  std::vector<std::string> damage;
+  for (const int64_t step : steps()) {
+    const fs::path folder = checkpoint_path(dir_, step);
+    std::error_code error;
+    if (!fs::exists(folder / kManifestName, error) && !error) continue;
+    try {
+      Checkpoint checkpoint = Checkpoint::read(folder);
+      if (checkpoint.step != step) throw Error("it holds step ", checkpoint.step);
+      for (const std::string& text : damage) notes.push_back(text + ", so it is passed over");
+      saved_ = step;
+      return checkpoint;
+    } catch (const InputError&) {
+      throw;
+    } catch (const Error& cause) {
+      damage.push_back(cat(folder.string(), " is not whole (", cause.what(), ")"));
+    }
+  }
+  if (damage.empty()) return std::nullopt;
+  throw InputError(damage.front(), ", and there is no whole checkpoint before it. Restore it, or ",
+                   "start afresh with another --checkpoint-dir.");
+}
+
+void CheckpointDir::begin(int64_t step) const {
+  remove(step);
+  const fs::path folder = checkpoint_path(dir_, step);
+  std::error_code error;
+  fs::create_directory(folder, error);
+  if (error) {
+    throw Error("cannot make ", folder.string(), ": ", error.message(),
+                ". Free some space, or choose another disk.");
+  }
+  sync_folder(dir_);
+}
+
+void CheckpointDir::commit(const Checkpoint& checkpoint) {
+  checkpoint.write(checkpoint_path(dir_, checkpoint.step));
+  const auto before = std::exchange(saved_, checkpoint.step);
+  for (const int64_t step : steps()) {
+    if (step != saved_ && step != before) remove(step);
+  }
+}
+
+void CheckpointDir::remove(int64_t step) const {
+  const fs::path folder = checkpoint_path(dir_, step);
+  std::error_code ignored;
+  // It stops counting before it stops being whole.
+  if (fs::remove(folder / kManifestName, ignored)) sync_folder(folder);
+  for (const fs::path& path : fs::directory_iterator(folder, ignored)) {
+    if (is_ours(path.filename())) fs::remove(path, ignored);
+  }
+  ::rmdir(folder.c_str());
+}
+
+}  // namespace pplaunch

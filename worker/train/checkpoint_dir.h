@@ -1,0 +1,51 @@
+// The folder that --checkpoint-dir names: one run's checkpoints, each in a folder step-NNNNNNNN.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "worker/base/fd.h"
+#include "worker/train/checkpoint.h"
+
+namespace pplaunch {
+
+std::filesystem::path checkpoint_path(const std::filesystem::path& dir, int64_t step);
+
+// Throws InputError unless this rank sees the folder that rank 0 has marked with the token.
+void check_shared(const std::filesystem::path& dir, const std::string& token, size_t rank);
+
+// Rank 0's hold on the folder. It removes nothing but the files that a checkpoint consists of.
+class CheckpointDir {
+ public:
+  // Makes the folder. Throws InputError where it cannot be written, or another run has it; after a
+  // restart it waits for that run instead, which is the attempt before.
+  CheckpointDir(std::filesystem::path dir, bool is_restart);
+
+  const std::string& token() const { return token_; }
+
+  // The newest whole checkpoint, with a note for each newer one that is damaged. Throws InputError
+  // if all are damaged, since a fresh start would in time replace them.
+  std::optional<Checkpoint> newest(std::vector<std::string>& notes);
+
+  // Makes the empty folder into which the stages write their parts.
+  void begin(int64_t step) const;
+  // Makes the checkpoint count, and removes all others but the one before.
+  void commit(const Checkpoint& checkpoint);
+  void remove(int64_t step) const;
+
+  // The step of the newest checkpoint that counts.
+  std::optional<int64_t> saved() const { return saved_; }
+
+ private:
+  // Of the folders here, in descending order.
+  std::vector<int64_t> steps() const;
+
+  std::filesystem::path dir_;
+  Fd lock_;
+  std::string token_;
+  std::optional<int64_t> saved_;
+};
+
+}  // namespace pplaunch
