@@ -171,7 +171,7 @@ void Session::carry_out(Member::Dial dial) {
   const std::uint16_t port = cluster_->ports[(dial.link - 1) % cluster_->ports.size()];
   const SocketName target = reached_.value_or(SocketName{cluster_->host, port});
   log(LogLevel::kDebug, concat("dialling ", with_port(target.address, target.port)));
-  client_->dial(dial.link, target.address, target.port);
+  client_->dial(dial.link, target.address, target.port, dial.patience);
 }
 
 void Session::carry_out(Member::HangUp hang_up) {

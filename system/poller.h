@@ -18,6 +18,11 @@ class Poller {
   // Calls `handler` if nobody is left to read the pipe that `fd` writes to.
   void on_reader_gone(int fd, std::function<void()> handler) { watch(fd, 0, std::move(handler)); }
 
+  // Calls `handler` if the far end of a connection has closed it, even where input is still unread.
+  void on_peer_gone(int fd, std::function<void()> handler) {
+    watch(fd, POLLRDHUP, std::move(handler));
+  }
+
   void wake_by(Deadline deadline) { deadline_ = earliest(deadline_, deadline); }
 
   // Waits for a descriptor or the deadline, then calls the handlers in the order they were given.

@@ -17,9 +17,10 @@ Dialer::Moves Dialer::tick(TimePoint now) {
   if (const Deadline due = deadline(); !trial_ && due && now >= *due) {
     moves.dial = trial_ = ++dials_;
     trial_is_open_ = false;
-    trial_ends_ =
-        now + (heard_at_ ? timing::kRedial
-                         : std::min(timing::kFirstDial * (1 + unanswered_), timing::kLongestDial));
+    moves.patience = heard_at_
+                         ? timing::kRedial
+                         : std::min(timing::kFirstDial * (1 + unanswered_), timing::kLongestDial);
+    trial_ends_ = now + moves.patience;
   }
   return moves;
 }

@@ -16,6 +16,7 @@ class Dialer {
   struct Moves {
     std::optional<LinkId> hang_up;
     std::optional<LinkId> dial;
+    Duration patience{};  // For that dial.
   };
 
   // `silence` is how long the coordinator may rightly say nothing. Empty for as long as it likes.

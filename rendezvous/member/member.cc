@@ -38,7 +38,7 @@ Member::Effects Member::step(const Event& event, TimePoint now) {
     leave_by_ = now + timing::kGoodbye;
     effects_.emplace_back(Concluded{*end_});
   }
-  if (has_news_ || passed(next_beat_, now)) report(now);
+  if (has_news_ || passed(next_beat(), now)) report(now);
   // The coordinator answers a farewell by hanging up.
   done_ = status_.farewell && (dialer_.open_links().empty() || passed(leave_by_, now));
   return std::exchange(effects_, {});
@@ -49,10 +49,16 @@ Deadline Member::deadline() const {
   if (end_) return status_.farewell ? leave_by_ : std::nullopt;
   Deadline next = dialer_.deadline();
   for (const Deadline other :
-       {reconnect_by(), excused(lease_until_), join_until_, leave_by_, next_beat_, next_word()}) {
+       {reconnect_by(), excused(lease_until_), join_until_, leave_by_, next_beat(), next_word()}) {
     next = earliest(next, other);
   }
   return next;
+}
+
+// Not before the last status is answered. Heartbeats would otherwise queue up at a coordinator that
+// is behind, until its answers were too old to renew a lease.
+Deadline Member::next_beat() const {
+  return acknowledged_ >= status_.serial ? next_beat_ : std::nullopt;
 }
 
 void Member::report(TimePoint now) {
@@ -196,7 +202,7 @@ void Member::on(Tick, TimePoint now) {
   }
   const Dialer::Moves moves = dialer_.tick(now);
   if (moves.hang_up) effects_.emplace_back(HangUp{*moves.hang_up});
-  if (moves.dial) effects_.emplace_back(Dial{*moves.dial});
+  if (moves.dial) effects_.emplace_back(Dial{*moves.dial, moves.patience});
   if (passed(next_word(), now)) say_why_waiting(now);
 }
 

@@ -54,6 +54,7 @@ class Member {
   // For the network.
   struct Dial {
     LinkId link = 0;
+    Duration patience{};  // Unless it is answered by then, a HangUp follows.
   };
   struct HangUp {
     LinkId link = 0;
@@ -125,6 +126,7 @@ class Member {
   void end(Conclusion conclusion, Stop stop);
   void say_why_waiting(TimePoint now);
   Deadline next_word() const;
+  Deadline next_beat() const;
   void report(TimePoint now);
 
   Status status_;

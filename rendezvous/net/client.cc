@@ -1,5 +1,6 @@
 #include "rendezvous/net/client.h"
 
+#include <algorithm>
 #include <map>
 
 #include <grpcpp/create_channel.h>
@@ -10,6 +11,15 @@
 #include "rendezvous/net/wire.h"
 
 namespace pplaunch {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kAfterHangingUp = 100ms;
+// gRPC's default. A dial that is given longer then goes on to the name's next address.
+constexpr Duration kLongestConnect = 20s;
+
+}  // namespace
 
 struct Client::State {
   struct Link : Pump<Link> {
@@ -73,10 +83,16 @@ std::vector<LinkEvent> Client::take() {
   return std::exchange(state_->events, {});
 }
 
-void Client::dial(LinkId id, const std::string& host, std::uint16_t port) {
+void Client::dial(LinkId id, const std::string& host, std::uint16_t port, Duration patience) {
+  // Hanging up does not close a connection that the server has yet to greet. Only this limit does,
+  // and until then the connection would hold a place in the coordinator's doorway.
+  const auto limit = std::chrono::ceil<std::chrono::milliseconds>(
+      std::min(patience + kAfterHangingUp, kLongestConnect));
+  grpc::ChannelArguments arguments = state_->arguments;
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, static_cast<int>(limit.count()));
   const auto link = state_->links[id] = std::make_shared<State::Link>(*state_, id);
   grpc::GenericStub stub(grpc::CreateCustomChannel(concat("dns:///", with_port(host, port)),
-                                                   state_->credentials, state_->arguments));
+                                                   state_->credentials, arguments));
   link->stream = stub.PrepareCall(&link->context, kMethod, state_->completions.queue());
   link->stream->StartCall(Completions::then([link](bool ok) {
     if (!ok) return link->end();

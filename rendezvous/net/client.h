@@ -9,6 +9,7 @@
 #include "rendezvous/net/addresses.h"
 #include "rendezvous/net/credentials.h"
 #include "rendezvous/net/link_event.h"
+#include "system/clock.h"
 
 namespace pplaunch {
 
@@ -22,8 +23,9 @@ class Client {
   int fd() const;
   std::vector<LinkEvent> take();
 
-  // Tries once. The link then opens, or closes with the reason.
-  void dial(LinkId id, const std::string& host, std::uint16_t port);
+  // Tries once. The link then opens, or closes with the reason. The caller hangs up if it has
+  // had no answer within `patience`.
+  void dial(LinkId id, const std::string& host, std::uint16_t port, Duration patience);
   void send(LinkId id, std::string bytes);
 
   // No event follows.

@@ -17,12 +17,15 @@ namespace pplaunch {
 
 class Doorway {
  public:
+  static constexpr std::size_t kMostPending = 256;
+
   explicit Doorway(Fd listener) : listener_(std::move(listener)) {}
 
   int fd() const { return listener_.get(); }
 
   // Call the first before each wait, and the second after it. It returns the new connections.
-  void watch(Poller& poller);
+  // `agents` is how many streams the server has open.
+  void watch(Poller& poller, int agents);
   std::vector<Fd> take();
 
   // The address that a waiting peer reached.
@@ -48,6 +51,7 @@ class Doorway {
   std::map<SocketName, std::list<Pending>::iterator> by_peer_;
   TimePoint admitted_at_;
   TimePoint paused_until_;
+  int agents_ = 0;
   bool knocked_ = false;
 };
 

@@ -17,7 +17,6 @@
 namespace pplaunch {
 namespace {
 
-constexpr int kStreamsAwaited = 32;  // So that a crowd is not let in one for each turn of the loop.
 constexpr int kIdleMilliseconds = 10'000;
 
 std::shared_ptr<grpc::ServerCredentials> for_server(const std::optional<Credentials>& credentials) {
@@ -126,7 +125,8 @@ Server::Server(Fd listener, const std::optional<Credentials>& credentials) {
   if (!state_->server) {
     throw Error("gRPC could not start a server. GRPC_VERBOSITY=debug shows why.", kExitFailure);
   }
-  for (int i = 0; i < kStreamsAwaited; ++i) state_->await_stream();
+  // All that wait are let in at once, since a turn of the loop can be long in a large job.
+  for (std::size_t i = 0; i < Doorway::kMostPending; ++i) state_->await_stream();
 }
 
 Server::~Server() {
@@ -134,7 +134,7 @@ Server::~Server() {
 }
 
 void Server::watch(Poller& poller) {
-  state_->doorway.watch(poller);
+  state_->doorway.watch(poller, static_cast<int>(state_->links.size()));
   poller.on_input(state_->completions->fd(), [this] { state_->has_work = true; });
 }
 

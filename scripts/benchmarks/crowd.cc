@@ -80,7 +80,7 @@ class Crowd {
     const LinkId base = i << kLinkBits;
     for (const Member::Effect& effect : members_[i].step(event, Clock::now())) {
       if (const auto* dial = std::get_if<Member::Dial>(&effect)) {
-        client_.dial(base + dial->link, "127.0.0.1", port_);
+        client_.dial(base + dial->link, "127.0.0.1", port_, dial->patience);
       } else if (const auto* hang_up = std::get_if<Member::HangUp>(&effect)) {
         client_.hang_up(base + hang_up->link);
       } else if (const auto* tell = std::get_if<Member::Tell>(&effect)) {

@@ -187,4 +187,4 @@ def relaying(rounds: int) -> Iterator[Measure]:
         relays = {"pplaunch": [PPLAUNCH, "--nproc-per-node=1", "--no-python", *cat], "cat": cat}
         if mpirun := launchers().get("mpirun"):
             relays["mpirun"] = [*mpirun[:-1], "1", *cat]
-        yield Measure("Relaying output", "MB/s", compare(megabytes_per_second, relays, rounds))
+        yield Measure("Relaying output", "MB/s", compare(megabytes_per_second, relays, 3 * rounds))
