@@ -17,8 +17,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # Free of LibTorch, so quick to compile and to test.
 add_library(worker_core STATIC
+  base/cgroup.cc
   base/environment.cc
   base/file.cc
+  base/pages.cc
+  base/pool.cc
   base/shape.cc
   base/text.cc
   data/atomic_file.cc
@@ -46,6 +49,7 @@ add_library(worker_core STATIC
   model/export/schema.cc
   model/export/symbolic_shapes.cc
   model/manifest.cc
+  model/packed_matrix.cc
   net/message.cc
   net/ring.cc
   net/socket.cc
@@ -67,6 +71,7 @@ set_property(SOURCE gpu/gpu.cc PROPERTY COMPILE_DEFINITIONS PPLAUNCH_WITHOUT_CUD
 embed_text(generate/tokenizer.cc tokenizer.inc ${CMAKE_CURRENT_SOURCE_DIR}/generate/tokenizer.py)
 
 add_library(worker STATIC
+  base/allocator.cc
   base/tensor.cc
   data/inputs.cc
   generate/decoder_stage.cc
@@ -76,6 +81,7 @@ add_library(worker STATIC
   model/export/call.cc
   model/export/flatten.cc
   model/export/load.cc
+  model/fixed_weights.cc
   model/model.cc
   model/operators.cc
   model/pickle.cc

@@ -10,6 +10,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/InferenceMode.h>
 
+#include "worker/base/allocator.h"
 #include "worker/base/error.h"
 #include "worker/base/tensor.h"
 #include "worker/data/atomic_file.h"
@@ -39,6 +40,7 @@ int run(const std::vector<std::string>& arguments, std::optional<Rank>& owner) {
     return 0;
   }
   if (options.task == Task::kTraining) catch_save_signal();
+  pool_tensor_memory();
   Rank& rank = owner.emplace(options, job);
   share_cores(job);
   // A path that cannot be written should fail now, not after the run.

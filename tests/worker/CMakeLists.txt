@@ -5,6 +5,7 @@ add_unit_tests(worker_tests
     environment_test.cc
     expression_test.cc
     generation_test.cc
+    memory_test.cc
     placement_test.cc
     planner_test.cc
     schedule_test.cc

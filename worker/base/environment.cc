@@ -10,6 +10,7 @@
 #include <limits>
 #include <thread>
 
+#include "worker/base/cgroup.h"
 #include "worker/base/error.h"
 
 namespace pplaunch {
@@ -52,17 +53,7 @@ double quota_of(const fs::path& group) {
 
 double cgroup_quota(const fs::path& root) {
   double least = kUnlimited;
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const auto fields = split(line, ':');
-    if (fields.size() != 3) continue;
-    const auto controllers = split(fields[1], ',');
-    if (!fields[1].empty() && std::ranges::count(controllers, "cpu") == 0) continue;
-    // Every ancestor's quota applies too.
-    fs::path group = root / "sys/fs/cgroup" / fields[1];
-    for (const std::string& part : split(fields[2], '/'))
-      least = std::min(least, quota_of(group /= part));
-  }
+  for (const fs::path& group : cgroups(root, "cpu")) least = std::min(least, quota_of(group));
   return least;
 }
 

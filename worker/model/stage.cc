@@ -1,6 +1,7 @@
 #include "worker/model/stage.h"
 
 #include "worker/base/error.h"
+#include "worker/model/fixed_weights.h"
 
 namespace pplaunch {
 namespace {
@@ -63,6 +64,7 @@ Stage::Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end,
       slots_[id] = mover.move(model.graph.values[id], model.stored.at(id)());
     }
   };
+  FixedWeights fixed_weights(model, cuts, begin, end);
   for (size_t i = begin; i < end; ++i) {
     Call call{model.graph.steps[i], model.kernels[i]};
     const bool is_view = call.step.op == "aten::view" || call.step.op == "aten::_unsafe_view";
@@ -70,6 +72,7 @@ Stage::Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end,
       call.kernel = copying_if_need_be(std::move(call.kernel));
     }
     std::ranges::for_each(call.step.inputs, load);
+    call.kernel = fixed_weights.improve(call.step, std::move(call.kernel), slots_);
     for (const auto* ids : {&call.step.inputs, &call.step.outputs}) {
       for (const ValueId id : *ids) {
         if (!is_stored(id) && cuts.last_use(id) == i) call.dead_after.push_back(id);

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "worker/base/error.h"
+#include "worker/base/pool.h"
 #include "worker/net/socket.h"
 
 namespace pplaunch {
@@ -19,7 +20,7 @@ void receive_words(const Fd& socket, Words& words) {
 }
 
 Buffer receive_to_host(const Fd& socket, size_t size) {
-  Buffer buffer = Buffer::allocate(size);
+  Buffer buffer = Pool::shared().buffer(size);
   receive_all(socket, buffer.data.get(), size);
   return buffer;
 }

@@ -1,0 +1,36 @@
+// What a stage on a CPU can do with large mapped weights that never change: pack the matrices that
+// it keeps multiplying by, and hold no more of a table than its last lookup touched.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "worker/graph/cuts.h"
+#include "worker/model/model.h"
+
+namespace pplaunch {
+
+class FixedWeights {
+ public:
+  // For steps [begin, end). It does nothing on a GPU, outside inference mode, or for a model that
+  // writes to any of its weights or buffers.
+  FixedWeights(const Model& model, const Cuts& cuts, size_t begin, size_t end);
+
+  // The step's kernel, or one that gives its results to within rounding. `slots` holds the stored
+  // values by ValueId. The kernel outlives this object.
+  Kernel improve(const Step& step, Kernel kernel, const Stack& slots);
+
+ private:
+  class Matrix;
+  class Lookups;
+
+  const Graph& graph_;
+  bool applies_;
+  bool may_pack_;
+  std::vector<bool> is_read_whole_;  // by block
+  // By weight, and by whether its rows are the columns of the product.
+  std::map<std::pair<ValueId, bool>, std::shared_ptr<Matrix>> matrices_;
+  std::shared_ptr<Lookups> lookups_;
+};
+
+}  // namespace pplaunch
