@@ -8,6 +8,7 @@ from pathlib import Path
 import generation
 import launcher
 import nodes
+import pipeline
 from measure import Measure
 
 # What stands before the slash is the group. Each takes the number of rounds.
@@ -22,6 +23,8 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Measure]]] = {
     "nodes/heartbeats": nodes.heartbeats,
     "generation/rate": generation.rates,
     "generation/first-token": generation.first_token,
+    "pipeline/peer": pipeline.beside_the_peer,
+    "pipeline/rows": pipeline.growing,
 }
 
 

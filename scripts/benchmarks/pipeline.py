@@ -1,0 +1,137 @@
+"""Pretrained GPT-2 on one-thread stages, beside torch.distributed.pipelining."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy
+from measure import BIN, ENVIRONMENT, HERE, PPLAUNCH, VENV, Measure
+from safetensors.numpy import save_file
+
+MODEL = "openai-community/gpt2"
+VOCABULARY = 50257
+CACHE = BIN.parent / "bench"
+EXPORTED = CACHE / "gpt2.pt2"
+ROWS, TOKENS = 2, 64  # Of one micro-batch.
+MICRO_BATCHES = 40
+# Before these, caches are cold and weights unpacked. After them, a stage may have the cores alone.
+STEADY = slice(12, 37)
+# Of the places between its modules, the one at which the peer is fastest.
+PEER_CUT = "transformer.h.8.mlp"
+
+FIRST = ("Time to first output", "s")
+MEMORY = ("Peak resident memory of the largest rank", "MB")
+RATE = ("Steady throughput", "rows/s")
+WHOLE = ("Launch to exit", "s")
+
+Figures = dict[tuple[str, str], float]
+
+
+def seconds_to_export() -> float:
+    """Exports once, and remembers how long that took. A download is not part of it."""
+    took = EXPORTED.with_suffix(".seconds")
+    if not (EXPORTED.exists() and took.exists()):
+        CACHE.mkdir(exist_ok=True)
+        fetch = f"from transformers import AutoModel; AutoModel.from_pretrained('{MODEL}')"
+        run([sys.executable, "-c", fetch], ENVIRONMENT)
+        began = time.monotonic()
+        run([PPLAUNCH, "export", MODEL, "-o", str(EXPORTED), "--inputs", "input_ids"])
+        took.write_text(str(time.monotonic() - began))
+    return float(took.read_text())
+
+
+def random_tokens(micro_batches: int) -> str:
+    path = CACHE / f"tokens-{micro_batches}.safetensors"
+    ids = numpy.random.default_rng(0).integers(VOCABULARY, size=(micro_batches * ROWS, TOKENS))
+    save_file({"input_ids": ids}, path)
+    return str(path)
+
+
+def run(
+    command: list[str], environment: Mapping[str, str] = ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}
+) -> tuple[str, float]:
+    """Returns what it printed, and the most megabytes that one of its processes had resident."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        job = subprocess.Popen(command, env=environment, stdout=out, stderr=errors)
+        _, status, usage = os.wait4(job.pid, 0)
+        job.returncode = os.waitstatus_to_exitcode(status)
+        out.seek(0)
+        errors.seek(0)
+        if job.returncode != 0:
+            raise RuntimeError(f"{command} exited with {job.returncode}:\n{errors.read()}")
+        return out.read(), usage.ru_maxrss * 1024 / 1e6
+
+
+def steady_rate(finished: Mapping[int, list[float]]) -> float:
+    """That of the slowest stage, since another may be working off a queue."""
+    windows = [sorted(times)[STEADY] for times in finished.values()]
+    return min(ROWS * (len(times) - 1) / (times[-1] - times[0]) for times in windows)
+
+
+def launch(stages: int, micro_batches: int, *options: str) -> Figures:
+    command = [PPLAUNCH, "--device=cpu", f"--nproc-per-node={stages}", str(EXPORTED)]
+    command += ["--input", random_tokens(micro_batches), f"--micro-batches={micro_batches}"]
+    began = time.monotonic()
+    _, megabytes = run([*command, *options])
+    return {WHOLE: time.monotonic() - began, MEMORY: megabytes}
+
+
+def ours(stages: int) -> Figures:
+    trace = CACHE / "trace.json"
+    megabytes = launch(stages, MICRO_BATCHES, f"--trace={trace}")[MEMORY]
+    finished = defaultdict(list)
+    for event in json.loads(trace.read_text())["traceEvents"]:
+        if event["name"] == "forward":
+            finished[event["tid"]].append((event["ts"] + event["dur"]) / 1e6)
+    # The whole of a run of one micro-batch, its exit included.
+    first = launch(stages, 1)[WHOLE]
+    return {FIRST: first, MEMORY: megabytes, RATE: steady_rate(finished)}
+
+
+def peer() -> Figures:
+    command = [str(VENV / "torchrun"), "--nproc-per-node=2", str(HERE / "pipeline_peer.py")]
+    command += [MODEL, random_tokens(MICRO_BATCHES), str(ROWS), PEER_CUT]
+    began = time.monotonic()
+    printed, megabytes = run(command)
+    finished = defaultdict(list)
+    for line in printed.splitlines():
+        rank, when = line.split()
+        finished[int(rank)].append(float(when))
+    return {FIRST: finished[1][0] - began, MEMORY: megabytes, RATE: steady_rate(finished)}
+
+
+def take_turns(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> list[Measure]:
+    """Each turn gives several figures. One short run brings the weights into the page cache."""
+    launch(2, 1)
+    measures: dict[tuple[str, str], Measure] = {}
+    for _ in range(rounds):
+        for name, turn in contenders.items():
+            for kind, figure in turn().items():
+                samples = measures.setdefault(kind, Measure(*kind, {})).samples
+                samples.setdefault(name, []).append(figure)
+    return list(measures.values())
+
+
+def beside_the_peer(rounds: int) -> Iterator[Measure]:
+    export = seconds_to_export()
+    contenders: dict[str, Callable[[], Figures]] = {
+        "pplaunch, 2 stages": partial(ours, 2),
+        "pipelining, 2 stages": peer,
+        "pplaunch, 1 stage": partial(ours, 1),
+    }
+    first, *others = take_turns(contenders, rounds)
+    first.samples["the one-off export"] = [export]
+    yield from (first, *others)
+
+
+def growing(rounds: int) -> Iterator[Measure]:
+    seconds_to_export()
+    sizes = {f"{count * ROWS} rows, 2 stages": partial(launch, 2, count) for count in (80, 8)}
+    yield from take_turns(sizes, rounds)
