@@ -1,16 +1,20 @@
 """Whatever interrupts a training run, it goes on to the weights of an undisturbed one."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import os
 import random
 import shutil
 import signal
+import zipfile
 from pathlib import Path
 
+import numpy
 import pytest
-from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file, save_file
 from support.jobs import background_pplaunch, process_status, wait_until
 from support.namespaces import unshare
 from support.pipelines import assert_refused, nodes, worker_ids
@@ -185,6 +189,48 @@ def test_a_checkpoint_that_is_not_whole_is_passed_over(
     damage(2)
     damage(4)
     assert_refused(subject.run(1, *options(run, 4)), "no whole checkpoint before it")
+
+
+def checksum(tensor):
+    data = tensor.numpy().tobytes()
+    words = numpy.frombuffer(data + bytes(-len(data) % 8), "<u8")
+    return f"{words.sum():016x}{words.cumsum().sum():016x}"
+
+
+class Line(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    """It is written here from the documented format, so that a change to the worker's shows."""
+    torch.manual_seed(0)
+    subject = Subject(Line(3, 3), {"x": torch.randn(6, 3)}, tmp_path)
+    model = copy.deepcopy(subject.model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(subject.data["x"][:4]).backward()
+    optimizer.step()
+
+    folder = tmp_path / "run" / "step-00000001"
+    folder.mkdir(parents=True)
+    parts = []
+    for stage, (name, parameter) in enumerate(model.named_parameters()):
+        state = optimizer.state[parameter] | {"weight": parameter.detach()}
+        tensors = {f"{key}/{name}": tensor for key, tensor in state.items()}
+        save_file(tensors, path := folder / f"stage-{stage}.safetensors")
+        sums = {key: checksum(tensor) for key, tensor in tensors.items()}
+        parts.append({"bytes": path.stat().st_size, "checksums": sums})
+    with zipfile.ZipFile(subject.path) as archive:
+        (record,) = (name for name in archive.namelist() if name.endswith("serialization_id"))
+        identity = f"{subject.path.stat().st_size}/{archive.read(record).decode()}"
+    manifest = {"version": 1, "model": identity, "optimizer": "adamw", "step": 1, "next_row": 4}
+    manifest |= {"seed": 0, "rows": 6, "batch_size": 4, "learning_rate": 1e-3, "parts": parts}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+    arguments = ("--batch-size", 4, "--steps", 3, "--checkpoint-dir", folder.parent)
+    found, job = subject.train(1, tmp_path, *arguments)
+    assert "resumed from" in job.stdout
+    assert_weights(found, subject.reference(3, 4)[0], 1e-6)
 
 
 def test_a_changed_byte_is_noticed(subject, run):
