@@ -9,6 +9,7 @@ import generation
 import launcher
 import nodes
 import pipeline
+import training
 from measure import Measure
 
 # What stands before the slash is the group. Each takes the number of rounds.
@@ -25,6 +26,7 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Measure]]] = {
     "generation/first-token": generation.first_token,
     "pipeline/peer": pipeline.beside_the_peer,
     "pipeline/rows": pipeline.growing,
+    "training/peer": training.beside_the_peer,
 }
 
 
