@@ -82,7 +82,11 @@ def rates(rounds: int) -> Iterator[Measure]:
 def seconds_to_output(line: list[str], environment: dict[str, str]) -> float:
     start = time.perf_counter()
     with subprocess.Popen(
-        line, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        line,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     ) as process:
         assert process.stdout is not None
         first = process.stdout.read(1)
@@ -97,6 +101,8 @@ def first_token(rounds: int) -> Iterator[Measure]:
     ours = command(2, PROMPTS[:1], "--max-new-tokens=1")
     contenders = {
         "pplaunch, 2 stages": lambda: seconds_to_output(ours, ENVIRONMENT),
-        "a generate() script": lambda: seconds_to_output([*PEER, "1", PROMPTS[0]], PEER_ENVIRONMENT),
+        "a generate() script": lambda: seconds_to_output(
+            [*PEER, "1", PROMPTS[0]], PEER_ENVIRONMENT
+        ),
     }
     yield Measure("Launch to the first token", "s", interleave(contenders, rounds))

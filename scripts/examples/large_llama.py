@@ -57,7 +57,7 @@ def check(folder: Path) -> bool:
 
     peaks = [int((folder / f"peak.{rank}").read_text()) for rank in range(STAGES)]
     for rank, peak in enumerate(peaks):
-        print(f"rank {rank}: at most {peak / 2**30:.2f} GiB resident, {peak / size:.1%} of the weights")
+        print(f"rank {rank}: a peak of {peak / 2**30:.2f} GiB, {peak / size:.1%} of the weights")
     records = map(json.loads, (folder / "texts.jsonl").read_text().splitlines())
     is_equal = [record["token_ids"] for record in records] == [expected] * STAGES
     print(f"the tokens {'equal' if is_equal else 'DIFFER from'} generate()'s")

@@ -1,5 +1,6 @@
-"""Small random decoders, exported for generation, and what transformers' generate() makes of them."""
+"""Small random decoders, exported for generation, and what generate() makes of them."""
 
+import contextlib
 import functools
 import json
 from dataclasses import dataclass
@@ -37,6 +38,16 @@ def byte_tokenizer(chat_template):
     )
 
 
+@contextlib.contextmanager
+def _one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @dataclass(eq=False)
 class Decoder:
     model: torch.nn.Module
@@ -53,9 +64,10 @@ class Decoder:
     def greedy(self, prompt, count):
         """The new ids for a prompt by itself, which is text or a tuple of ids."""
         ids = torch.tensor([self.ids(prompt)])
-        made = self.model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False
-        )
+        with _one_thread():
+            made = self.model.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False
+            )
         return made[0, ids.shape[1] :].tolist()
 
 

@@ -89,7 +89,8 @@ TEST_CASE("JSON Lines are told by the file's name or by its first line") {
   CHECK(read("p.JSONL", "\"a\\nb\"\n{\"prompt\": \"c\"}") == Texts{R"("a\nb")", R"("c")"});
   CHECK(read("p", "\n {\"prompt\": \"c\"}\n") == Texts{R"("c")"});
   CHECK(read("p", "\"a\"") == Texts{R"("\"a\"")"});
-  CHECK(read("p.jsonl", "[1, 2]\n{\"prompt\": \"3,4\"}", PromptKind::kTokenIds) == Texts{"[1,2]", "[3,4]"});
+  CHECK(read("p.jsonl", "[1, 2]\n{\"prompt\": \"3,4\"}", PromptKind::kTokenIds) ==
+        Texts{"[1,2]", "[3,4]"});
 }
 
 TEST_CASE("a bad line of prompts is named") {
@@ -110,10 +111,13 @@ TEST_CASE("a bad line of prompts is named") {
 
 TEST_CASE("in any lanes, each prompt gets the text that it would get alone") {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
-  const auto up_to = [&](int64_t most) { return std::uniform_int_distribution<int64_t>(1, most)(random); };
+  const auto up_to = [&](int64_t most) {
+    return std::uniform_int_distribution<int64_t>(1, most)(random);
+  };
   for (int trial = 0; trial < 60; ++trial) {
     const Lanes lanes{up_to(4), up_to(9)};
-    const Rules rules{.max_new_tokens = up_to(12), .context = trial % 4 == 0 ? 900 : 12, .ends = {0}};
+    const Rules rules{
+        .max_new_tokens = up_to(12), .context = trial % 4 == 0 ? 900 : 12, .ends = {0}};
     std::vector<Tokens> texts(static_cast<size_t>(up_to(40)));
     for (Tokens& text : texts) text.assign(static_cast<size_t>(up_to(rules.context)), up_to(99));
     Batcher batcher(texts, lanes, rules);
@@ -150,7 +154,8 @@ TEST_CASE("a draw hardly ever changes when the probabilities are rounded otherwi
 TEST_CASE("a lone text comes out as it is made, in whole characters") {
   const Texts spelled{"a", "a\xef\xbf\xbd", "aé", "aé\xef\xbf\xbd"};
   std::ostringstream out;
-  Transcript transcript({{}}, [&](const Tokens& ids) { return spelled.at(ids.size() - 1); }, out, {});
+  Transcript transcript({{}}, [&](const Tokens& ids) { return spelled.at(ids.size() - 1); }, out,
+                        {});
   for (const std::string_view shown : {"a", "a", "aé"}) {
     transcript.add({});
     CHECK(out.str() == shown);

@@ -16,8 +16,17 @@ from support.pipelines import nodes, plan_rows, run_model
 pytestmark = pytest.mark.xdist_group("generation")
 
 NAMES = ["llama", "gpt2", "qwen2"]
-PROMPTS = ["The capital of France is", "x", "Grüße, 世界!", "one\ntwo", "  spaces  ", "0123456789" * 4]
+PROMPTS = [
+    "The capital of France is",
+    "x",
+    "Grüße, 世界!",
+    "one\ntwo",
+    "  spaces  ",
+    "0123456789" * 4,
+]
 NEW = 24
+# Beside other tests, threads would spend most of their time waiting for each other.
+ONE_THREAD = {"OMP_NUM_THREADS": 1}
 
 
 @pytest.fixture
@@ -40,6 +49,7 @@ def command(prompts, folder, count=NEW):
 def run(subject, prompts, stages, folder, *options, count=NEW, **job_options):
     line = command(prompts, folder, count)
     (folder / "out.jsonl").unlink(missing_ok=True)
+    job_options["env"] = job_options.get("env", {}) | ONE_THREAD
     job = run_model(subject.path, stages, *line, *options, **job_options)
     assert job.returncode == 0, job.stderr
     assert bool(job.stdout) == (len(prompts) == 1)
@@ -69,7 +79,11 @@ def test_greedy_text_equals_generate(name, stages, tmp_path, tmp_path_factory):
     for record, prompt in zip(records, prompts, strict=True):
         ids = record["token_ids"]
         assert record == {
-            **({"prompt": prompt, "text": subject.text(ids)} if subject.tokenizer else {"prompt": list(prompt)}),
+            **(
+                {"prompt": prompt, "text": subject.text(ids)}
+                if subject.tokenizer
+                else {"prompt": list(prompt)}
+            ),
             "token_ids": ids,
             "finish_reason": "eos" if ids[-1] in END_TOKENS else "length",
             "version": 1,
@@ -81,7 +95,7 @@ def test_greedy_text_equals_generate_across_two_nodes(name, tmp_path, tmp_path_f
     subject = decoder(name, tmp_path_factory)
     prompts = prompts_for(subject)
     line = (subject.path, *command(prompts, tmp_path))
-    with nodes((1, 2), lambda rank: line) as ranks:
+    with nodes((1, 2), lambda rank: line, lambda rank: ONE_THREAD) as ranks:
         results = [rank.wait() for rank in ranks]
     assert [result.returncode for result in results] == [0, 0, 0], results
     assert_greedy(read_records(tmp_path / "out.jsonl"), subject, prompts)
@@ -106,7 +120,7 @@ def test_between_two_hosts_a_token_costs_less_than_one_layers_cache(llama, tmp_p
     with network(tmp_path) as add_host, Agents() as agents:
         hosts = [add_host("first"), add_host("second")]
         jobs = [
-            agents.static(2, rank, *line, at=hosts[0].address, on=host)
+            agents.static(2, rank, *line, at=hosts[0].address, on=host, env=ONE_THREAD)
             for rank, host in enumerate(hosts)
         ]
         results = [job.wait() for job in jobs]
@@ -125,14 +139,18 @@ def test_between_two_hosts_a_token_costs_less_than_one_layers_cache(llama, tmp_p
     assert sent + received < len(prompts) * prompt_bytes + tokens * keys_of_one_layer / 4
 
 
-def test_over_nccl_a_token_sends_its_hidden_state_and_only_its_id_returns(llama, simulated, tmp_path):
+def test_over_nccl_a_token_sends_its_hidden_state_and_only_its_id_returns(
+    llama, simulated, tmp_path
+):
     prompt = next(p for p in random_prompts(40) if len(llama.greedy(p, NEW)) == NEW)
     run(llama, [prompt], 2, tmp_path, "--split-at", "model.layers.1", **simulated.job(2))
     # After the byte that connects: hidden states, the rotary tables, and a mask of bytes.
     length = len(prompt)
     expected = 1 + (length + NEW - 1) * (32 + 8 + 8) * 4
     expected += length * length + sum(range(length + 1, length + NEW))
-    assert {rank: sum(sizes) for rank, sizes in simulated.numbers("nccl_send").items()} == {0: expected}
+    assert {rank: sum(sizes) for rank, sizes in simulated.numbers("nccl_send").items()} == {
+        0: expected
+    }
     assert simulated.numbers("to_host") == {}
 
 
@@ -149,7 +167,9 @@ def test_generation_on_gpus(name, count, gpus, tmp_path, tmp_path_factory):
 def test_a_gpu_draws_the_same_tokens_as_a_cpu(llama, gpus, tmp_path):
     options = gpus.job(1)
     line = ("--temperature", 1.5, "--top-p", 0.9, "--seed", 3)
-    assert run(llama, PROMPTS, 1, tmp_path, *line, **options) == run(llama, PROMPTS, 1, tmp_path, *line)
+    assert run(llama, PROMPTS, 1, tmp_path, *line, **options) == run(
+        llama, PROMPTS, 1, tmp_path, *line
+    )
 
 
 def test_gpu_memory_does_not_grow_with_the_prompts_and_is_planned_for(llama, simulated, tmp_path):
@@ -164,7 +184,9 @@ def test_gpu_memory_does_not_grow_with_the_prompts_and_is_planned_for(llama, sim
 
     def plan(count, free):
         line = command(random_prompts(32), tmp_path, count)
-        return run_model(llama.path, 1, *line, "--plan", **simulated.job(1, SIMULATED_FREE_BYTES=free))
+        return run_model(
+            llama.path, 1, *line, "--plan", **simulated.job(1, SIMULATED_FREE_BYTES=free)
+        )
 
     # That leaves room for 2.55 MB, and 32 rows of 400 tokens have 4.9 MB of caches.
     assert "1 micro-batch of up to 32 " in plan(2, 529_000_000).stdout
@@ -225,7 +247,7 @@ def test_a_text_stops_at_the_end_of_the_context(tmp_path, tmp_path_factory):
 def test_a_sample_depends_on_the_seed_and_not_on_stages_or_batches(llama, tmp_path):
     prompts = PROMPTS * 2
     line = command(prompts, tmp_path)
-    job = run_model(llama.path, 1, *line, "--temperature", 1.5, "--top-p", 0.95)
+    job = run_model(llama.path, 1, *line, "--temperature", 1.5, "--top-p", 0.95, env=ONE_THREAD)
     seed = int(re.search(r"sampling with --seed (\d+)", job.stderr)[1])
     first = ids_in(read_records(tmp_path / "out.jsonl"))
     assert first[: len(PROMPTS)] != first[len(PROMPTS) :]
@@ -259,6 +281,8 @@ def test_samples_follow_the_models_distribution(llama, tmp_path):
 def test_the_plan_names_the_micro_batches_and_the_caches(llama, tmp_path):
     line = command([(5,) * 10] * 8, tmp_path, 91)
     job = run_model(llama.path, 2, *line, "--split-at", "model.layers.2", "--plan")
-    assert "8 prompts, in 2 micro-batches of up to 4 at a time; caches of up to 307 kB" in job.stdout
+    assert (
+        "8 prompts, in 2 micro-batches of up to 4 at a time; caches of up to 307 kB" in job.stdout
+    )
     assert plan_rows(job.stdout)[1]["layers"] == "model.layers.2 .. lm_head"
     assert not (tmp_path / "out.jsonl").exists()

@@ -23,7 +23,17 @@ def llama(tmp_path_factory):
 
 
 def refusal(path, *options, stages=1, **job):
-    return run_pplaunch("--device", "cpu", "--log-level", "warning", "--nproc-per-node", stages, path, *options, **job)
+    return run_pplaunch(
+        "--device",
+        "cpu",
+        "--log-level",
+        "warning",
+        "--nproc-per-node",
+        stages,
+        path,
+        *options,
+        **job,
+    )
 
 
 @pytest.mark.parametrize(
@@ -58,7 +68,9 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_runs(llama, tmp_path)
 
 def test_a_file_must_hold_what_the_run_needs(tmp_path, tmp_path_factory):
     plain = save_model(Blocks(), {"x": torch.randn(2, 16)}, tmp_path / "model.pt2")
-    assert_refused(refusal(plain, "--prompt", "a"), "not exported for generation", "--task generate")
+    assert_refused(
+        refusal(plain, "--prompt", "a"), "not exported for generation", "--task generate"
+    )
     qwen2, gpt2 = (decoder(name, tmp_path_factory).path for name in ("qwen2", "gpt2"))
     assert_refused(refusal(qwen2, "--prompt", "a"), "holds no tokenizer", "--token-ids")
     assert_refused(refusal(gpt2, "--prompt", "a", "--chat"), "has no chat template")
@@ -69,6 +81,17 @@ def test_a_template_may_refuse_a_chat_and_cannot_leave_its_sandbox(role, phrase,
     write_records([{"messages": [{"role": role, "content": ""}]}], tmp_path / "in")
     job = refusal(llama.path, "--prompts", "in", "--chat", cwd=tmp_path)
     assert_refused(job, "the chat template failed on line 1 of in", phrase)
+
+
+def test_logits_that_are_not_finite_fail_the_run(llama, tmp_path):
+    row = llama.model.lm_head.weight[5].detach()
+    spoiled = llama.path.read_bytes().replace(
+        row.numpy().tobytes(), (row * torch.nan).numpy().tobytes()
+    )
+    (tmp_path / "model.pt2").write_bytes(spoiled)
+    job = run_model(tmp_path / "model.pt2", 2, "--prompt", "a")
+    assert (job.returncode, job.stdout) == (1, "")
+    assert "logits are not finite" in job.stderr
 
 
 def test_text_needs_a_python_with_tokenizers(llama, tmp_path):

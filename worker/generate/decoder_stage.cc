@@ -56,9 +56,10 @@ Tokens choose(const at::Tensor& logits, const Turn& turn) {
                                        .contiguous();
   const auto width = static_cast<size_t>(probabilities.size(1));
   Tokens tokens;
-  for (size_t row = 0; row < static_cast<size_t>(probabilities.size(0)); ++row) {
-    tokens.push_back(draw({probabilities.const_data_ptr<float>() + row * width, width},
-                          turn.sampling.top_p, turn.keys.at(row)));
+  for (const uint64_t key : turn.keys) {
+    tokens.push_back(
+        draw({probabilities.select(0, std::ssize(tokens)).const_data_ptr<float>(), width},
+             turn.sampling.top_p, key));
   }
   return tokens;
 }

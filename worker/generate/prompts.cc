@@ -76,7 +76,7 @@ Prompt checked(Record record, std::string place, PromptKind kind) {
     throw InputError(prompt.place,
                      " is not a list of token ids. Write whole numbers: [464, 3139].");
   }
-  if (content == "" || (is_ids && content.empty())) {
+  if (content == Record("") || (is_ids && content.empty())) {
     throw InputError(prompt.place, " is an empty prompt. Give it something to continue.");
   }
   if (kind != PromptKind::kTokenIds && !content.is_string()) {

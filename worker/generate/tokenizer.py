@@ -8,11 +8,13 @@ start it imports neither torch nor transformers, and jinja2 only for a chat.
 import sys
 
 # Python would look in the current folder first, where a `tokenizers` folder is nothing unusual.
-sys.path = [folder for folder in sys.path if folder]
+if "" in sys.path:
+    sys.path.remove("")
 
 import functools
 import importlib
 import json
+import time
 import zipfile
 from typing import Any
 
@@ -48,10 +50,8 @@ def load_tokenizer(path: str) -> Any:
 
 @functools.cache
 def compile_template(source: str) -> Any:
-    """A template is a stranger's code, so it runs in the sandbox. It gets what transformers gives."""
+    """A template is a stranger's code, hence the sandbox. It gets what transformers gives it."""
     sandbox = package("jinja2.sandbox", "leave out --chat")
-    import time
-
     import jinja2.ext
 
     class Generation(jinja2.ext.Extension):
