@@ -96,6 +96,7 @@ add_library(worker STATIC
   run/device.cc
   run/executor.cc
   run/inference.cc
+  run/inference_stage.cc
   run/phases.cc
   run/planning.cc
   run/rank.cc

@@ -11,7 +11,7 @@
 #include "worker/data/inputs.h"
 #include "worker/data/outputs.h"
 #include "worker/run/codec.h"
-#include "worker/run/pipeline_stage.h"
+#include "worker/run/inference_stage.h"
 
 namespace pplaunch {
 namespace {
@@ -44,10 +44,10 @@ class Subject {
  private:
   Stack run(const Bounds& bounds) const {
     const Batching undivided{.split = std::vector<bool>(model_.graph.inputs.size())};
-    Stack values = inputs_.slice(cuts_.live(0), undivided, 0);
+    Stack values = inputs_.slice(cuts_.live(0), undivided.split, undivided.at(0));
     for (size_t index = 0; index + 1 < bounds.size(); ++index) {
       // Like a rank, each stage needs its own copy of a weight that changes.
-      PipelineStage stage(cuts_.state() ? load_model(path_) : model_, cuts_, bounds, index);
+      InferenceStage stage(cuts_.state() ? load_model(path_) : model_, cuts_, bounds, index);
       values = stage.run(through_the_wire(values), nullptr);
     }
     return values;

@@ -220,7 +220,8 @@ TEST_CASE("a receiver that dies in the middle of a transfer is lost, and nothing
     if (route.transport) {
       sender.ring->use(*route.transport);
       read_message(victim);
-      victims_carrier = victims_gpu->open(*route.transport, End::kReceiving, victim);
+      victims_carrier =
+          victims_gpu->open(Direction::kForward, *route.transport, End::kReceiving, victim);
     }
 
     sender.ring->send(sender.message({"doomed", noise(100'000'000)}));

@@ -5,8 +5,8 @@
 #include "worker/base/error.h"
 #include "worker/data/inputs.h"
 #include "worker/data/outputs.h"
-#include "worker/model/stage.h"
 #include "worker/run/executor.h"
+#include "worker/run/inference_stage.h"
 #include "worker/run/phases.h"
 #include "worker/run/planning.h"
 #include "worker/run/progress.h"
@@ -61,11 +61,7 @@ class Inference final : public Work {
   // `stream` is null on every rank but the first.
   Inference(const Model& model, const Cuts& cuts, const Bounds& bounds, size_t index,
             Stream* stream)
-      : stage_(model, cuts, bounds.at(index), bounds.at(index + 1)),
-        is_last_(index + 2 == bounds.size()),
-        has_state_(cuts.state().has_value()),
-        outputs_(model.graph.outputs),
-        stream_(stream) {}
+      : stage_(model, cuts, bounds, index), stream_(stream) {}
 
   Stack feed(int64_t micro_batch) override {
     return stream_->inputs.slice(stage_.in(), stream_->batching.split,
@@ -73,8 +69,7 @@ class Inference final : public Work {
   }
 
   Stack forward(int64_t /*micro_batch*/, Stack values, const BetweenSteps& between_steps) override {
-    values = stage_.run(std::move(values), between_steps);
-    return is_last_ ? named_outputs(values) : std::move(values);
+    return stage_.run(std::move(values), between_steps);
   }
 
   void collect(int64_t micro_batch, Stack results) override {
@@ -87,28 +82,7 @@ class Inference final : public Work {
   }
 
  private:
-  // A name, then a contiguous tensor, for each of the model's outputs.
-  Stack named_outputs(const Stack& values) const {
-    Stack named;
-    for (size_t i = 0; i < outputs_.size(); ++i) {
-      for (const auto& [name, tensor] : output_tensors(values[i], outputs_[i].path)) {
-        if (shape_of(tensor).dtype == nullptr) {
-          throw InputError("the output ", name, " is sparse, nested or quantized. ",
-                           "Make the model return a dense tensor.");
-        }
-        const at::Tensor plain = tensor.resolve_conj().resolve_neg().contiguous();
-        named.emplace_back(name);
-        // It may be a buffer that the next micro-batch overwrites while this one is being sent.
-        named.emplace_back(has_state_ ? plain.clone() : plain);
-      }
-    }
-    return named;
-  }
-
-  Stage stage_;
-  bool is_last_;
-  bool has_state_;
-  std::vector<Output> outputs_;
+  InferenceStage stage_;
   Stream* stream_;
 };
 
