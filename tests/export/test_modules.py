@@ -14,7 +14,7 @@ import pytest
 import torch
 from pplaunch._export import archive
 from safetensors.torch import save_model
-from support.pipelines import Blocks, check_against_eager
+from support.pipelines import Blocks, check_against_eager, run_model, save_inputs
 from torch import nn
 
 pytestmark = pytest.mark.xdist_group("export")
@@ -59,6 +59,19 @@ def test_one_example_row_gives_a_file_for_any_batch_and_length(tmp_path, capsys)
     assert "takes x float32 [*, *, 4]" in capsys.readouterr().err
     assert model.training
     check_against_eager(model.eval(), tmp_path / "m.pt2", {"x": torch.randn(5, 7, 4)}, 2)
+
+
+def test_nested_inputs_are_listed_as_the_worker_names_them(tmp_path, capsys):
+    class Nested(nn.Module):
+        def forward(self, batch, scale, *rest):
+            return batch["X"][0] * scale + rest[0]
+
+    example = {"X": [torch.ones(2)]}, 3, torch.ones(2)
+    pplaunch.export(Nested(), example, tmp_path / "m.pt2")
+    assert "takes batch.X.0 float32 [*], rest_0 float32 [*]" in capsys.readouterr().err
+    inputs = {"batch.X.0": torch.ones(3), "rest_0": torch.ones(3)}
+    job = run_model(tmp_path / "m.pt2", 1, "--input", save_inputs(inputs, tmp_path / "in"))
+    assert job.returncode == 0, job.stderr
 
 
 def test_outputs_keep_their_names_in_containers_that_torch_knows(tmp_path):

@@ -112,11 +112,13 @@ def test_other_weights_and_dtype_replace_the_folders(export, saved, tmp_path):
     transformers.GenerationConfig(eos_token_id=7).save_pretrained(folder)
     for parameter in model.float().parameters():
         parameter.data.normal_(0, 0.3)
-    save_file({name: x.clone() for name, x in model.state_dict().items()}, tmp_path / "trained")
+    trained = {name: x.clone() for name, x in model.state_dict().items()}
+    save_file(trained | {"surplus": torch.ones(1)}, tmp_path / "trained")
     exported = export(
         folder, "--task=generate", "--dtype=float32", "--weights", tmp_path / "trained"
     )
     assert exported.record["generation"]["eos_token_ids"] == [7]
+    assert "note: the model does not use surplus" in exported.said
     state = assert_generates_alike(model, exported.path, exported.record["generation"]).state_dict
     assert state["lm_head.weight"].data_ptr() == state["transformer.wte.weight"].data_ptr()
 

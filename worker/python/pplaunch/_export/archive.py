@@ -53,7 +53,8 @@ class _Sink(io.RawIOBase):
 
 
 def _size_text(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / unit:.1f} {name}"
 
 
 def _weight_bytes(model: torch.nn.Module) -> int:

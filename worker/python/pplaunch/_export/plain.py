@@ -180,13 +180,18 @@ def _check(model: torch.nn.Module, program: Any, call: Call, progress: Progress)
             progress.note(f"{error}. Give every micro-batch two rows or more.")
 
 
-def _inputs_text(program: torch.export.ExportedProgram) -> str:
-    def text(tensor: torch.Tensor) -> str:
-        sizes = ", ".join("*" if is_free(size) else str(size) for size in tensor.shape)
-        return f"{str(tensor.dtype).removeprefix('torch.')} [{sizes}]"
-
-    values = {node.name: node.meta["val"] for node in input_nodes(program)}
-    return ", ".join(f"{name} {text(x)}" for name, x in values.items() if torch.is_tensor(x))
+def _inputs_text(program: torch.export.ExportedProgram, call: Call) -> str:
+    """Under the names that the worker's --input uses, which the graph's nodes do not keep."""
+    args, kwargs = call
+    names = program.module_call_graph[0].signature.forward_arg_names
+    leaves = pytree.tree_leaves_with_path(dict(zip(names, args, strict=False)) | kwargs)
+    texts = []
+    for (path, _), node in zip(leaves, input_nodes(program), strict=True):
+        if torch.is_tensor(tensor := node.meta["val"]):
+            name = ".".join(str(key).strip("[].'") for key in path)
+            sizes = ", ".join("*" if is_free(size) else str(size) for size in tensor.shape)
+            texts.append(f"{name} {str(tensor.dtype).removeprefix('torch.')} [{sizes}]")
+    return ", ".join(texts)
 
 
 def export(request: Request, progress: Progress) -> Result:
@@ -223,4 +228,4 @@ def export(request: Request, progress: Progress) -> Result:
             "micro-batches. Look for a constant size in a view, len(), or a loop over the rows."
         )
     program.example_inputs = example
-    return Result(program, f"takes {_inputs_text(program)}")
+    return Result(program, f"takes {_inputs_text(program, call)}")

@@ -58,7 +58,7 @@ def _tokenizer(source: str) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
 
-def _model(kind: Any, config: Any, options: argparse.Namespace) -> Any:
+def _model(kind: Any, config: Any, options: argparse.Namespace, progress: Progress) -> Any:
     source = options.source
     settings = {"config": config, "dtype": options.dtype or "auto"}
     if options.weights:
@@ -75,6 +75,8 @@ def _model(kind: Any, config: Any, options: argparse.Namespace) -> Any:
     # transformers fills such gaps with random numbers. Surplus weights are usual: another head's.
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     weights.refuse_misfits(options.weights or source, report["missing_keys"], misshapen, [])
+    if options.weights and (surplus := report["unexpected_keys"]):
+        progress.note(f"the model does not use {weights.some(surplus)} from {options.weights}.")
     return model
 
 
@@ -98,6 +100,6 @@ def load(request: Request, options: argparse.Namespace, progress: Progress) -> N
         kind = _model_class(config, request.task)
         if request.task == "generate":
             request.tokenizer = _tokenizer(source)
-        request.model = _model(kind, config, options)
+        request.model = _model(kind, config, options, progress)
     if request.task != "generate":
         request.example = examples.make(request.model, request.task, options.inputs)
