@@ -85,8 +85,9 @@ bool is_plain_product(const Kernel& kernel, const Product& product, Stack stack)
 
 class FixedWeights::Matrix {
  public:
-  Matrix(const at::Tensor& weight, bool transposes, Buffer mapping)
+  Matrix(const at::Tensor& weight, bool transposes, Buffer mapping, bool is_looked_up)
       : mapping_(std::move(mapping)),
+        is_looked_up_(is_looked_up),
         view_{weight.const_data_ptr<float>(), static_cast<int>(weight.size(transposes ? 1 : 0)),
               static_cast<int>(weight.size(transposes ? 0 : 1)),
               weight.is_contiguous() == transposes} {}
@@ -122,6 +123,7 @@ class FixedWeights::Matrix {
     packed_->multiply(left.contiguous().const_data_ptr<float>(), static_cast<int>(rows), bias,
                       result.mutable_data_ptr<float>());
     stack = {result};
+    if (is_looked_up_) drop_pages(mapping_);
     return true;
   }
 
@@ -137,6 +139,7 @@ class FixedWeights::Matrix {
   }
 
   Buffer mapping_;
+  bool is_looked_up_;  // as a tied embedding is, which maps its pages again
   MatrixView view_;
   int64_t products_ = 0;
   std::optional<PackedMatrix> packed_;
@@ -162,12 +165,12 @@ FixedWeights::FixedWeights(const Model& model, const Cuts& cuts, size_t begin, s
     : graph_(model.graph),
       applies_(model.device.is_cpu() && c10::InferenceMode::is_enabled() && !cuts.state()),
       may_pack_(packing_is_allowed()),
-      is_read_whole_(graph_.blocks.size()),
       lookups_(std::make_shared<Lookups>()) {
   for (size_t i = begin; i < end; ++i) {
     for (const ValueId id : graph_.steps[i].inputs) {
       const auto& block = graph_.values[id].block;
-      if (block && graph_.steps[i].op != "aten::embedding") is_read_whole_[*block] = true;
+      if (block)
+        (graph_.steps[i].op == "aten::embedding" ? looked_up_ : read_whole_).insert(*block);
     }
   }
 }
@@ -178,7 +181,7 @@ Kernel FixedWeights::improve(const Step& step, Kernel kernel, const Stack& slots
     const ValueId id = step.inputs.at(0);
     const auto& block = graph_.values[id].block;
     const auto table = mapping_of(slots[id], kSmallestTable);
-    if (!table || !block || is_read_whole_[*block]) return kernel;
+    if (!table || !block || read_whole_.contains(*block)) return kernel;
     return [kernel = std::move(kernel), lookups = lookups_, table = *table](Stack& stack) {
       lookups->run(kernel, stack, table);
     };
@@ -199,8 +202,13 @@ Kernel FixedWeights::improve(const Step& step, Kernel kernel, const Stack& slots
   if (!mapping || !Matrix::can_hold(weight) || !is_plain_product(kernel, *product, operands)) {
     return kernel;
   }
-  auto& matrix = matrices_[{step.inputs[product->weight], product->transposes}];
-  if (!matrix) matrix = std::make_shared<Matrix>(weight.toTensor(), product->transposes, *mapping);
+  const ValueId id = step.inputs[product->weight];
+  const auto& block = graph_.values[id].block;
+  auto& matrix = matrices_[{id, product->transposes}];
+  if (!matrix) {
+    matrix = std::make_shared<Matrix>(weight.toTensor(), product->transposes, *mapping,
+                                      block && looked_up_.contains(*block));
+  }
   return [kernel = std::move(kernel), matrix, product](Stack& stack) {
     if (!matrix->multiply(*product, stack)) kernel(stack);
   };

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "worker/graph/cuts.h"
 #include "worker/model/model.h"
@@ -27,7 +28,9 @@ class FixedWeights {
   const Graph& graph_;
   bool applies_;
   bool may_pack_;
-  std::vector<bool> is_read_whole_;  // by block
+  // Blocks, by how the stage uses them.
+  std::set<size_t> looked_up_;
+  std::set<size_t> read_whole_;
   // By weight, and by whether its rows are the columns of the product.
   std::map<std::pair<ValueId, bool>, std::shared_ptr<Matrix>> matrices_;
   std::shared_ptr<Lookups> lookups_;
