@@ -13,7 +13,7 @@ EXPORTED = CACHE / "gpt2-train.pt2"
 DATA = CACHE / "training.safetensors"
 BATCH, MICRO_BATCHES = 16, 8
 STEPS = 3  # The first makes the optimizer's state, and is not timed.
-PEER_CUT = 9  # Of the places between its blocks, the one at which the peer is fastest.
+PEER_CUT = 8  # The peer is fastest at block 8 or 9, and takes less memory at 8.
 
 
 def prepare() -> None:
