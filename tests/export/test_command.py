@@ -1,5 +1,6 @@
 """`pplaunch export` as a process: its options, the Python that it runs, and how it ends."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -75,6 +76,28 @@ def test_a_wrong_line_is_refused_in_one_message(folder, line, phrase):
     assert phrase in job.stderr
     assert len(job.stderr.splitlines()) == 1, job.stderr
     assert sorted(folder.iterdir()) == before
+
+
+@pytest.mark.parametrize("output", ["source/model.safetensors", "source/linked.bin", "weights.pt"])
+def test_the_output_may_replace_no_file_of_a_models_folder(folder, output):
+    (folder / "source").mkdir()
+    (folder / "source" / "config.json").write_text("{}")
+    (folder / "source" / "model.safetensors").touch()
+    # The hub's cache keeps its files in this way.
+    (folder / "source" / "linked.bin").symlink_to("../weights.pt")
+    job = run_pplaunch("export", "source", "-o", output, cwd=folder)
+    assert job.returncode == 2
+    assert "the output would replace source/" in job.stderr
+
+
+def test_a_read_only_output_is_kept(folder):
+    (folder / "a.pt2").write_text("earlier")
+    (folder / "a.pt2").chmod(0o444)
+    wrapper = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    job = run_pplaunch("export", "model.py:build", "-o", "a.pt2", cwd=folder, wrapper=wrapper)
+    assert job.returncode == 2
+    assert "cannot write a.pt2: it is read-only" in job.stderr
+    assert (folder / "a.pt2").read_text() == "earlier"
 
 
 def test_a_python_without_the_packages_is_named_with_the_remedy(folder):

@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from pplaunch._export.check import run_graph
+from pplaunch._export.command import main
 from safetensors.torch import save_file
 from support.pipelines import check_against_eager
 
@@ -215,3 +216,13 @@ def test_a_checkpoint_that_is_cut_short_is_refused(export, saved):
     weights = saved("llama")[1] / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     export.refuses(weights.parent, saying=["cannot load the weights", "complete"])
+
+
+def test_an_earlier_export_in_the_models_folder_is_replaced_and_keeps_its_mode(saved):
+    folder = saved("gpt2", num_hidden_layers=1)[1]
+    path = folder / "model.pt2"
+    path.touch()
+    path.chmod(0o604)
+    assert main([str(folder), "-o", str(path)]) == 0
+    assert "transformer.wte.weight" in torch.export.load(path).state_dict
+    assert path.stat().st_mode & 0o777 == 0o604

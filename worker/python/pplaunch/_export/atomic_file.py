@@ -19,6 +19,9 @@ class AtomicFile:
         self._target = os.path.realpath(path)
         if path.endswith("/") or (os.path.exists(self._target) and not os.path.isfile(path)):
             raise ExportError(f"cannot write {path!r}: it is not a regular file. Name a .pt2 file.")
+        # Renaming needs no permission on the file, but a read-only one is meant to be kept.
+        if os.path.exists(self._target) and not os.access(self._target, os.W_OK):
+            raise ExportError(f"cannot write {path}: it is read-only. Choose another path.")
         self._folder = os.path.dirname(self._target)
         self._hidden = os.path.join(self._folder, f".pplaunch-{os.urandom(8).hex()}.tmp")
         self._is_named = False
@@ -31,6 +34,9 @@ class AtomicFile:
             self._cleanup.close()
             raise self.failure(error) from None
         self._cleanup.callback(os.close, self.fd)
+        # There may be no earlier file, and some file systems have no modes.
+        with contextlib.suppress(OSError):
+            os.fchmod(self.fd, os.stat(self._target).st_mode & 0o777)
         return self
 
     def __exit__(self, *exception: object) -> None:

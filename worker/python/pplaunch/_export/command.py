@@ -3,6 +3,7 @@
 import argparse
 import os
 import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
 from pplaunch._export.api import TASKS
@@ -17,6 +18,14 @@ _EXIT_BAD_INPUT = 2
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ExportError(f"{message.removeprefix('argument ')}. See `pplaunch export --help`.")
+
+
+def _source_files(options: argparse.Namespace) -> Iterator[str | None]:
+    """In a model's folder, that is everything but an earlier export."""
+    yield options.weights
+    yield options.source.rpartition(":")[0]
+    for folder, _, names in os.walk(options.source):
+        yield from (os.path.join(folder, name) for name in names if not name.endswith(".pt2"))
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -36,9 +45,11 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         raise ExportError("--no-dropout is for --task train. The other tasks never drop out.")
     if options.weights is not None and not os.path.isfile(options.weights):
         raise ExportError(f"--weights must name a file, and {options.weights} is none.")
-    for read in (options.weights, options.source.rpartition(":")[0]):
-        if read and os.path.realpath(read) == os.path.realpath(options.output):
-            raise ExportError(f"the output would replace {read}. Give -o another name.")
+    if os.path.exists(options.output):
+        target = os.path.realpath(options.output)
+        for read in _source_files(options):
+            if read and os.path.realpath(read) == target:
+                raise ExportError(f"the output would replace {read}. Give -o another name.")
     return options
 
 
