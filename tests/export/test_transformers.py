@@ -17,6 +17,7 @@ pytestmark = pytest.mark.xdist_group("export")
 aten = torch.ops.aten
 T5 = {"head": "AutoModelForSeq2SeqLM", "d_kv": 8, "d_ff": 32, "decoder_start_token_id": 0}
 T5 |= {"num_hidden_layers": 1, "num_decoder_layers": 1}
+BART = {"decoder_layers": 2, "decoder_ffn_dim": 32, "decoder_attention_heads": 4}
 IMAGES = {"head": "AutoModelForImageClassification", "image_size": 16, "patch_size": 8}
 
 
@@ -124,6 +125,28 @@ def test_other_weights_and_dtype_replace_the_folders(export, saved, tmp_path):
     assert state["lm_head.weight"].data_ptr() == state["transformer.wte.weight"].data_ptr()
 
 
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_a_model_that_takes_no_positions_is_exported_if_padding_changes_nothing(
+    export, saved, kind
+):
+    model, folder = saved(kind, num_hidden_layers=1, use_cache=True)
+    exported = export(folder, "--task", "generate")
+    assert_generates_alike(model, exported.path, exported.record["generation"])
+
+
+def test_a_dtype_leaves_the_rotary_frequencies_of_a_functions_model_exact(export, saved, tmp_path):
+    model, folder = saved("llama", num_hidden_layers=1)
+    (tmp_path / "model.py").write_text(
+        "import transformers\n"
+        f"def build(): return transformers.LlamaForCausalLM.from_pretrained('{folder}'), None\n"
+    )
+    exported = export(f"{tmp_path}/model.py:build", "--task=generate", "--dtype=bfloat16")
+    program = torch.export.load(exported.path)
+    assert {weight.dtype for weight in program.state_dict.values()} == {torch.bfloat16}
+    frequencies = program.constants["model.rotary_emb.inv_freq"]
+    torch.testing.assert_close(frequencies, model.model.rotary_emb.inv_freq, rtol=0, atol=0)
+
+
 def test_the_context_ends_where_a_rotary_embedding_would_change(saved, tmp_path, capsys):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
     model, _ = saved(
@@ -184,6 +207,13 @@ def test_a_training_file_gives_the_models_loss(export, saved, kind, settings, op
             {"layer_types": ["conv", "full_attention"]},
             "--task generate",
             ["Lfm2ForCausalLM caches more than plain keys and values"],
+        ),
+        ("bart", BART, "--task generate", ["BartForCausalLM", "padded on the left"]),
+        (
+            "trocr",
+            {"decoder_ffn_dim": 32, "dtype": torch.bfloat16},
+            "--task generate",
+            ["TrOCRForCausalLM", "padded on the left"],
         ),
         ("llama", {"head": "AutoModel"}, "--task generate", ["lacks lm_head.weight"]),
         ("llama", {"head": "AutoModel"}, "--task train", ["LlamaModel takes no labels"]),

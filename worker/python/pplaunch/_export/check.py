@@ -75,7 +75,8 @@ def observe(model: torch.nn.Module, call: Call, program: Any = None) -> dict[str
     return {f"output {index}": output for index, output in enumerate(outputs)} | gradients
 
 
-def _difference(found: Any, expected: Any) -> str | None:
+def difference(found: Any, expected: Any) -> str | None:
+    """In words, if it is more than rounding explains."""
     if not isinstance(found, torch.Tensor) or not isinstance(expected, torch.Tensor):
         is_same = type(found) is type(expected) and found == expected
         return None if is_same else "is missing" if found is None else "differs"
@@ -96,5 +97,5 @@ def compare(found: dict[str, Any], expected: dict[str, Any], where: str) -> None
     if found.keys() != expected.keys():
         raise Mismatch(f"{where}, the graph has another number of outputs than eager PyTorch")
     for name, value in expected.items():
-        if difference := _difference(found[name], value):
-            raise Mismatch(f"{where}, the graph disagrees with eager PyTorch: {name} {difference}")
+        if fault := difference(found[name], value):
+            raise Mismatch(f"{where}, the graph disagrees with eager PyTorch: {name} {fault}")

@@ -36,10 +36,10 @@ class _GivenLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         return self.keys.shape[2]
 
 
-def _call(model: Any, cache: Any, position_ids: Any, **inputs: Any) -> Any:
+def _call(model: Any, cache: Any, position_ids: Any, logits_to_keep: int = 1, **inputs: Any) -> Any:
     """Calls the model as generate() does."""
     taken = inspect.signature(model.forward).parameters
-    optional = {"position_ids": position_ids, "logits_to_keep": 1}
+    optional = {"position_ids": position_ids, "logits_to_keep": logits_to_keep}
     inputs |= {name: value for name, value in optional.items() if name in taken}
     return model.forward(**inputs, past_key_values=cache, use_cache=True, return_dict=True)
 
@@ -129,6 +129,24 @@ def _cached_parts(model: Any, outputs: Any) -> list[torch.Tensor]:
     return parts
 
 
+def _check_padding(model: Any) -> None:
+    """Prompts that run together are padded on the left, which must not change what they give.
+
+    Padded on the right, a prompt gives what it gives alone, and the equal shapes round alike.
+    """
+    length, padding = 3, 5
+    left = {name: x[:1] for name, x in _prompts(model, [length, length + padding]).items()}
+    right = {name: x.roll(length, 1) for name, x in left.items()}
+    padded = _call(model, None, logits_to_keep=0, **left).logits[:, padding:]
+    alone = _call(model, None, logits_to_keep=0, **right).logits[:, :length]
+    if difference := check.difference(padded, alone):
+        raise ExportError(
+            f"{type(model).__name__} gives other logits for a prompt that is padded on the left: "
+            f"one {difference}. It may count the padding among its positions. A prompt's text "
+            f"would change beside a longer prompt. {_INSTEAD}"
+        )
+
+
 def _check(model: Any, program: Any, parts: list[torch.Tensor]) -> None:
     """The model runs on its own kind of cache here, and neither shape is the captured one."""
     for lengths in ([6, 2, 5], [1]):
@@ -177,6 +195,8 @@ def export(request: Request, progress: Progress) -> Result:
     except Exception as error:
         raise explain("the model fails on one token", error, _INSTEAD, model) from error
     parts = _cached_parts(model, first)
+    with progress.step("checking a padded prompt"):
+        _check_padding(model)
     files = text_settings.tokenizer_files(request.tokenizer, progress)
     text_settings.note_differences(model.generation_config, progress)
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from pplaunch._export import weights
 from pplaunch._export.errors import ExportError, explain
+from pplaunch._export.preparation import is_from_transformers
 from pplaunch._export.progress import Progress
 from pplaunch._export.request import Request
 
@@ -48,6 +49,20 @@ def _chosen(example: Any, names: list[str]) -> dict[str, Any]:
     return {name: example[name] for name in names}
 
 
+def _cast(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Tables that transformers computes, such as rotary frequencies, keep their type."""
+    tables = [
+        (part, name, buffer)
+        for inner in filter(is_from_transformers, model.modules())
+        for part in inner.modules()
+        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False)
+        if name in part._non_persistent_buffers_set
+    ]
+    model.to(dtype)
+    for part, name, buffer in tables:
+        setattr(part, name, buffer)
+
+
 def load(request: Request, options: argparse.Namespace, progress: Progress) -> None:
     file, _, name = request.source.rpartition(":")
     found = _call(file, name)
@@ -62,7 +77,7 @@ def load(request: Request, options: argparse.Namespace, progress: Progress) -> N
         request.example = _chosen(request.example, options.inputs)
     if options.dtype:
         dtype = getattr(torch, options.dtype)
-        request.model.to(dtype)
+        _cast(request.model, dtype)
         example = request.example
         request.example = pytree.tree_map_only(
             torch.Tensor,
