@@ -87,6 +87,7 @@ def test_a_sharded_bfloat16_checkpoint_makes_the_documented_file(export, saved):
     tokenizer = tokenizers.Tokenizer.from_str(exported.extra("tokenizer.json"))
     assert tokenizer.encode("The capital of France is").ids == [1, 3, 4, 5, 6, 7]
     assert "sets repetition_penalty=1.1" in exported.said
+    assert "experts" not in exported.said
     assert "asks for sampling (temperature=0.7)" in exported.said
 
     program = assert_generates_alike(model, exported.path, exported.record["generation"])
@@ -106,6 +107,7 @@ def test_a_mixture_of_experts_with_a_sliding_window_generates_past_the_window(ex
     exported = export(folder, "--task", "generate")
     assert exported.extra("tokenizer.json") is None
     assert "note: there is no tokenizer" in exported.said
+    assert "note: transformers merges this model's experts" in exported.said
     assert_generates_alike(model, exported.path, exported.record["generation"])
 
 

@@ -58,6 +58,22 @@ def _tokenizer(source: str) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
 
+def _note_merged_experts(config: Any, progress: Progress) -> None:
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    from transformers.core_model_loading import MergeModulelist
+
+    if any(
+        isinstance(operation, MergeModulelist)
+        for part in (config, config.get_text_config())
+        for conversion in get_checkpoint_conversion_mapping(part.model_type) or []
+        for operation in getattr(conversion, "operations", [])
+    ):
+        progress.note(
+            "transformers merges this model's experts as it loads them, so export needs about as "
+            "much memory as the weights take."
+        )
+
+
 def _model(kind: Any, config: Any, options: argparse.Namespace, progress: Progress) -> Any:
     source = options.source
     settings = {"config": config, "dtype": options.dtype or "auto"}
@@ -100,6 +116,7 @@ def load(request: Request, options: argparse.Namespace, progress: Progress) -> N
         kind = _model_class(config, request.task)
         if request.task == "generate":
             request.tokenizer = _tokenizer(source)
+        _note_merged_experts(config, progress)
         request.model = _model(kind, config, options, progress)
     if request.task != "generate":
         request.example = examples.make(request.model, request.task, options.inputs)
