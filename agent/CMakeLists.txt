@@ -6,6 +6,7 @@ add_library(pplaunch_agent STATIC
   environment.cc
   gloo.cc
   identity.cc
+  model_arguments.cc
   node.cc
   preload.cc
   supervisor.cc

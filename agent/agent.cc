@@ -38,11 +38,10 @@ class Agent {
   Conclusion run() {
     while (!end_) turn(std::nullopt);
     const Duration elapsed = Clock::now() - started_;
-    if (!node_.folder.kept().empty()) {
-      node_.folder.write_report(report_json(job_.run_id, summaries_, result_, *end_));
-    }
+    write_report();
     // Twice, so that the report comes last even where stdout reaches the screen through a pipe.
     drain();
+    fail_if_result_is_lost();
     announce_end(*end_, elapsed, node_.folder.kept(), node_.relay.closed());
     drain();
     while (!session_.done() && !is_hurried()) turn(hurry_by_);
@@ -130,7 +129,7 @@ class Agent {
   void look_at_node() {
     if (node_.relay.take_progress()) session_.tell(Member::Progress{});
     take_notices();
-    if (node_.relay.closed()) {
+    if (node_.relay.closed() || node_.relay.lost_result()) {
       step(event::OutputClosed{});
       session_.tell(Member::Leave{{.ending = Ending::kOutputClosed}});
     }
@@ -211,6 +210,23 @@ class Agent {
 
   // The last output.
 
+  void write_report() {
+    if (node_.folder.kept().empty()) return;
+    node_.folder.write_report(report_json(job_.run_id, summaries_, result_, *end_));
+  }
+
+  // The workers may all have succeeded before the write that fails.
+  void fail_if_result_is_lost() {
+    node_.relay.advance();
+    const std::optional<std::string>& why = node_.relay.lost_result();
+    if (!why || (end_->cause != Cause::kSuccess && end_->cause != Cause::kOutputClosed)) return;
+    end_->cause = Cause::kOutputClosed;
+    end_->exit_status = kExitFailure;
+    end_->summary = concat("failed: cannot write the text to stdout: ", *why,
+                           ". Send it elsewhere, or pass --output FILE.");
+    write_report();
+  }
+
   bool is_hurried() const { return hurry_by_ && Clock::now() >= *hurry_by_; }
 
   // Waits for as long as the output keeps moving, and then gives up on the destinations that hold
@@ -241,8 +257,7 @@ class Agent {
   void give_up_on(const std::vector<Sink*>& sinks) {
     for (const Sink* sink : sinks) {
       given_up_.insert(sink->name());
-      log(LogLevel::kWarning, concat(sink->name(), " is not being read, so the last ",
-                                     sink->backlog(), " bytes for it are lost."));
+      node_.relay.give_up_on(*sink);
     }
   }
 

@@ -2,6 +2,7 @@
 
 #include <cctype>
 
+#include "agent/model_arguments.h"
 #include "system/signals.h"
 #include "system/sockets.h"
 #include "system/text.h"
@@ -80,8 +81,10 @@ std::string fill_template(std::string_view text, const Environment& values) {
 Command worker_command(const Job& job, const Placement& placement, int local_rank,
                        const std::string& error_file, const Environment& found_out) {
   Command command{.executable = job.program.executable, .cpus = binding_of(job, local_rank).cpus};
-  for (const std::string& argument : job.program.argv) {
-    command.argv.push_back(replace_all(argument, "${local_rank}", concat(local_rank)));
+  command.argv = job.program.argv;
+  for (std::size_t i = 0; i < command.argv.size(); ++i) {
+    if (is_prompt(job.program, i)) continue;
+    command.argv[i] = replace_all(command.argv[i], "${local_rank}", concat(local_rank));
   }
   for (const auto& [name, value] :
        variables_for(job, placement, local_rank, error_file, found_out)) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "agent/model_arguments.h"
 #include "system/error.h"
 #include "system/text.h"
 
@@ -35,7 +36,7 @@ Node::Node(const Job& description, std::span<char> command_line)
       signals(signals_to_read(job)),
       folder(job),
       guardian(command_line, folder.scratch()),
-      relay(job.logs, folder) {
+      relay(job.logs, folder, generates_to_stdout(job.program)) {
   reserve_descriptors(job);
   if (job.timeouts.stall) heartbeats.emplace();
   if (!job.preload.empty()) preload.emplace(job, guardian);

@@ -36,7 +36,7 @@ Relay::Console::Console(int descriptor, std::string name, std::shared_ptr<const 
       mixer(is_terminal ? kTerminalPatience : kFilePatience,
             [this](std::string_view bytes) { sink.write(bytes); }) {}
 
-Relay::Relay(const LogOptions& options, LogFolder& folder)
+Relay::Relay(const LogOptions& options, LogFolder& folder, bool stdout_is_result)
     : options_(options),
       folder_(folder),
       doorbell_(
@@ -46,7 +46,8 @@ Relay::Relay(const LogOptions& options, LogFolder& folder)
         mixer.feed(own_words_, message, Clock::now());
         mixer.advance(Clock::now());
       }),
-      watch_stdout_reader_(is_pipe(STDOUT_FILENO)) {
+      watch_stdout_reader_(is_pipe(STDOUT_FILENO)),
+      stdout_is_result_(stdout_is_result) {
   consoles_.emplace_back(STDOUT_FILENO, "stdout", doorbell_);
   if (!same_file(STDOUT_FILENO, STDERR_FILENO)) {
     consoles_.emplace_back(STDERR_FILENO, "stderr", doorbell_);
@@ -119,6 +120,12 @@ void Relay::advance() {
 
 bool Relay::take_progress() {
   return std::exchange(progress_, false);
+}
+
+void Relay::give_up_on(const Sink& sink) {
+  log(LogLevel::kWarning, concat(sink.name(), " is not being read, so the last ", sink.backlog(),
+                                 " bytes for it are lost."));
+  if (carries_result(sink)) lost_result_ = "it is not being read";
 }
 
 void Relay::resize_terminals() {
@@ -228,11 +235,17 @@ void Relay::close(Tap& tap) {
   if (tap.filtered_file) tap.filtered_file->write(tap.filter->feed("\n"));
 }
 
+bool Relay::carries_result(const Sink& sink) const {
+  return stdout_is_result_ && &sink == &consoles_.front().sink;
+}
+
 void Relay::note_failures() {
   for (Console& each : consoles_) {
     const std::optional<int> error = each.sink.take_error();
     if (error == EPIPE) {
       closed_ = true;
+    } else if (error && carries_result(each.sink)) {
+      lost_result_ = error_text(*error);
     } else if (error) {
       log(LogLevel::kWarning, concat("cannot write to ", each.sink.name(), ": ", error_text(*error),
                                      ". The job goes on, and that output is lost."));

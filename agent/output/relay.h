@@ -26,7 +26,7 @@ namespace pplaunch {
 class Relay {
  public:
   // Starts threads when it is first used, so the guardian must have been forked by then.
-  Relay(const LogOptions& options, LogFolder& folder);
+  Relay(const LogOptions& options, LogFolder& folder, bool stdout_is_result);
 
   // Returns what a new worker is to have as stdout and stderr.
   std::pair<Fd, Fd> connect(int local_rank, const std::string& prefix);
@@ -46,6 +46,12 @@ class Relay {
 
   // Whether the pipe on stdout or stderr has lost its reader.
   bool closed() const { return closed_; }
+
+  // Where stdout is the job's result, and some of it is lost: why.
+  const std::optional<std::string>& lost_result() const { return lost_result_; }
+
+  // Tells of the output that one of the unfinished destinations will never take.
+  void give_up_on(const Sink& sink);
 
   void resize_terminals();
 
@@ -86,6 +92,7 @@ class Relay {
   void catch_up(Tap& tap);
   void close(Tap& tap);
   void note_failures();
+  bool carries_result(const Sink& sink) const;
 
   const LogOptions& options_;
   LogFolder& folder_;
@@ -96,6 +103,8 @@ class Relay {
   LineMixer::SourceId own_words_;
   LogDiversion diversion_;
   bool watch_stdout_reader_;
+  bool stdout_is_result_;
+  std::optional<std::string> lost_result_;
   bool progress_ = false;
   bool closed_ = false;
   bool warned_of_no_terminal_ = false;

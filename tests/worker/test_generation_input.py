@@ -1,6 +1,8 @@
 """What a generation refuses, and the life of its tokenizer's process."""
 
 import contextlib
+import fcntl
+import json
 import os
 import signal
 import sys
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.decoders import CONTEXT, decoder, write_records
+from support.decoders import CONTEXT, decoder, read_records, write_records
 from support.jobs import background_pplaunch, run_pplaunch, wait_until
 from support.pipelines import WORKER, Blocks, assert_refused, run_model, save_model
 
@@ -92,6 +94,54 @@ def test_logits_that_are_not_finite_fail_the_run(llama, tmp_path):
     job = run_model(tmp_path / "model.pt2", 2, "--prompt", "a")
     assert (job.returncode, job.stdout) == (1, "")
     assert "logits are not finite" in job.stderr
+
+
+def test_a_prompt_is_the_one_argument_that_keeps_local_rank(llama, tmp_path):
+    prompt = "echo ${local_rank}"
+    line = ("--prompt", prompt, f"--prompt={prompt}", "--output", "out${local_rank}")
+    job = run_model(llama.path, 1, *line, "--max-new-tokens", 1, cwd=tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert [record["prompt"] for record in read_records(tmp_path / "out0")] == [prompt, prompt]
+    assert run_pplaunch("--no-python", "echo", "--prompt", prompt).stdout == "--prompt echo 0\n"
+
+
+@pytest.mark.parametrize(
+    "line", ["--prompt=a --max-new-tokens=1", "--prompts in --micro-batches 5000"]
+)
+def test_text_that_stdout_cannot_take_fails_the_job(line, llama, tmp_path):
+    (tmp_path / "in").write_text("a\n" * 5000)
+    with open("/dev/full", "w") as full:
+        job = run_pplaunch("--log-dir=logs", llama.path, *line.split(), stdout=full, cwd=tmp_path)
+    assert job.returncode == 1
+    assert "job failed: cannot write the text to stdout: No space left on device" in job.stderr
+    assert "for 5000 prompts" not in job.stderr
+    [report] = tmp_path.rglob("report.json")
+    assert json.loads(report.read_text())["exit_status"] == 1
+
+
+def test_text_that_is_never_read_fails_the_job(llama):
+    reader, writer = os.pipe()
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    with open(reader), open(writer, "w") as pipe:
+        job = run_pplaunch("--shutdown-timeout=1", llama.path, "--prompt", "a", stdout=pipe)
+    assert job.returncode == 1
+    assert "cannot write the text to stdout: it is not being read" in job.stderr
+
+
+def test_a_full_stdout_is_only_a_warning_where_a_file_has_the_text(llama, tmp_path):
+    with open("/dev/full", "w") as full:
+        job = run_model(llama.path, 1, "--prompt", "a", "--output", tmp_path / "out", stdout=full)
+    assert job.returncode == 0
+    assert "cannot write to stdout" in job.stderr
+    assert len(read_records(tmp_path / "out")) == 1
+
+
+def test_a_reader_that_leaves_ends_a_generation_quietly(llama):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        job = refusal(llama.path, "--prompt", "a", stdout=pipe)
+    assert (job.returncode, job.stderr) == (141, "")
 
 
 def test_text_needs_a_python_with_tokenizers(llama, tmp_path):
