@@ -93,6 +93,32 @@ TEST_CASE("JSON Lines are told by the file's name or by its first line") {
         Texts{"[1,2]", "[3,4]"});
 }
 
+TEST_CASE("broken JSON is not taken for text, whatever the file's name") {
+  for (const std::string first : {R"({"prompt": "a"},)", R"( { "prompt": "a)", "{'prompt': 'a'}",
+                                  R"([{"prompt": "a"},)", "{", "["}) {
+    CHECK(says(read("p.txt", first + "\n" + R"({"prompt": "b"})"), "is not valid JSON"));
+  }
+  CHECK(read("p.txt", "{name} is") == Texts{R"("{name} is")"});
+  CHECK(read("p.txt", "[INST] a") == Texts{R"("[INST] a")"});
+}
+
+TEST_CASE("a message needs a role, and content or tool calls") {
+  const auto chat = [](const std::string& message) {
+    return read("p", R"({"prompt": "a", "messages": [)" + message + "]}", PromptKind::kChat);
+  };
+  for (const char* bad :
+       {R"({"role": "user"})", R"({"role": "user", "text": "a"})",
+        R"({"role": "user", "content": null})", R"({"role": null, "content": "a"})",
+        R"({"role": "assistant", "tool_calls": []})"}) {
+    CHECK(says(chat(bad), R"(Each needs a "role", and a "content" or "tool_calls")"));
+  }
+  for (const char* good : {R"({"role": "user", "content": ""})",
+                           R"({"role": "user", "content": [{"type": "text", "text": "a"}]})",
+                           R"({"role": "assistant", "content": null, "tool_calls": [{}]})"}) {
+    CHECK(chat(good) == Texts{R"("a")"});
+  }
+}
+
 TEST_CASE("a bad line of prompts is named") {
   CHECK(says(read("p", "a\r\n\r\ncaf\xe9"), "line 3 of"));
   CHECK(says(read("p", std::string("a\0b\0", 4)), "Save the file as UTF-8"));

@@ -42,14 +42,24 @@ Record ids_in(std::string text, const std::string& place) {
   return ids;
 }
 
+// A template would render a missing field as nothing, or as "None".
+bool is_message(const Record& one) {
+  if (!one.is_object()) return false;
+  const Record content = one.value("content", Record());
+  const Record calls = one.value("tool_calls", Record());
+  return one.value("role", Record()).is_string() &&
+         (content.is_string() || content.is_array() ||
+          (content.is_null() && calls.is_array() && !calls.empty()));
+}
+
 void check_messages(const Prompt& prompt, PromptKind kind) {
   if (kind != PromptKind::kChat) {
     throw InputError(prompt.place, " has \"messages\". Add --chat to apply the chat template.");
   }
   const Record& messages = prompt.record["messages"];
-  const auto is_message = [](const Record& one) { return one.contains("role"); };
   if (!messages.is_array() || messages.empty() || !std::ranges::all_of(messages, is_message)) {
-    throw InputError(prompt.place, " has malformed \"messages\". Write a list such as ",
+    throw InputError(prompt.place, R"( has malformed "messages". Each needs a "role", and )",
+                     R"(a "content" or "tool_calls". Write a list such as )",
                      R"([{"role": "user", "content": "Hello"}].)");
   }
 }
@@ -107,6 +117,14 @@ bool is_named_as_json(const std::string& path) {
   return ending == ".jsonl" || ending == ".ndjson" || ending == ".json";
 }
 
+// Also where it is broken, is spread over lines, or is what Python prints for a dict.
+bool opens_json(std::string line) {
+  std::erase_if(line, [](char c) { return kSpace.find(c) != kSpace.npos; });
+  if (line.starts_with('[')) line.erase(0, 1);
+  return line.empty() || line == "{" || line == "{}" || line.starts_with("{\"") ||
+         line.starts_with("{'");
+}
+
 Record parse_line(const std::string& line, const std::string& place) {
   const auto limit_depth = [&](int depth, Record::parse_event_t, Record&) {
     if (depth > kDeepest)
@@ -141,10 +159,9 @@ std::vector<Prompt> prompts_from_file(const std::string& path, PromptKind kind) 
   size_t number = 0;
   for (const std::string& line : lines_of(file.read(0, file.size()))) {
     std::string place = cat("line ", ++number, " of ", path);
-    const size_t start = line.find_first_not_of(kSpace);
-    if (start == std::string::npos) continue;
+    if (line.find_first_not_of(kSpace) == std::string::npos) continue;
     if (!is_utf8(line)) throw InputError(place, " is not UTF-8 text. Save the file as UTF-8.");
-    if (prompts.empty() && line[start] == '{' && Record::accept(line)) is_json = true;
+    if (prompts.empty() && opens_json(line)) is_json = true;
     Record record = is_json ? parse_line(line, place) : Record(line);
     prompts.push_back(checked(std::move(record), std::move(place), kind));
   }
