@@ -38,7 +38,11 @@ def expected_texts(name: str, dtype: str) -> tuple[bool, list[tuple[list[int], s
             inputs = tokenizer(prompt, return_tensors="pt")
         made = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
         ids = made[0, inputs.input_ids.shape[1] :].tolist()
-        texts.append((ids, tokenizer.decode(ids, skip_special_tokens=True)))
+        # A text is spelled as it reads after its prompt, but a chat's reply stands alone.
+        before = [] if tokenizer.chat_template else inputs.input_ids[0].tolist()
+        start = tokenizer.decode(before, skip_special_tokens=True)
+        whole = tokenizer.decode(before + ids, skip_special_tokens=True)
+        texts.append((ids, whole.removeprefix(start)))
     return bool(tokenizer.chat_template), texts
 
 

@@ -10,6 +10,7 @@ import tokenizers
 import torch
 
 CONTEXT = 400
+LONG_CONTEXT = 32768
 # Several, so that the texts of one run end at different times.
 END_TOKENS = [0, *range(100, 112)]
 CHAT_TEMPLATE = """\
@@ -35,6 +36,16 @@ def byte_tokenizer(chat_template):
     )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=chat_template
+    )
+
+
+def piece_tokenizer(pieces):
+    """One of SentencePiece's kind, whose decoder drops a text's first space."""
+    import transformers
+
+    vocabulary = {token: i for i, token in enumerate(["</s>", "<s>", "<unk>", "▁", *pieces])}
+    return transformers.LlamaTokenizer(
+        vocab=vocabulary, merges=[], chat_template="{{ messages[0].content }}"
     )
 
 
@@ -91,11 +102,16 @@ def _model(name):
     sizes |= {"intermediate_size": 64, "num_key_value_heads": 2}
     if name == "llama":
         return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))
-    return hf.Qwen2ForCausalLM(hf.Qwen2Config(**sizes))
+    if name == "bfloat16":
+        return hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(**sizes), dtype=torch.bfloat16)
+    return hf.Qwen2ForCausalLM(hf.Qwen2Config(**sizes | {"max_position_embeddings": LONG_CONTEXT}))
 
 
 def decoder(name, tmp_path_factory):
-    """llama has a chat template, gpt2 only a tokenizer, and qwen2 neither."""
+    """llama has a chat template, gpt2 only a tokenizer, and qwen2 neither but a long context.
+
+    bfloat16 is a Llama of that type, with a piece_tokenizer whose tokens nearly all begin a word.
+    """
     return _exported(name, tmp_path_factory.getbasetemp() / f"decoder-{name}")
 
 
@@ -106,8 +122,11 @@ def _exported(name, folder):
     model = _model(name).eval()
     model.save_pretrained(folder)
     tokenizer = None
-    if name != "qwen2":
+    if name == "bfloat16":
+        tokenizer = piece_tokenizer(["a", "b", *(f"▁w{i}" for i in range(252))])
+    elif name != "qwen2":
         tokenizer = byte_tokenizer(CHAT_TEMPLATE if name == "llama" else None)
+    if tokenizer:
         tokenizer.save_pretrained(folder)
     path = folder / "model.pt2"
     assert main([str(folder), "-o", str(path), "--task", "generate"]) == 0

@@ -50,15 +50,16 @@ struct FakePipeline {
     std::vector<Tokens> kept;
     kept.reserve(turn.kept.size());
     for (const int64_t row : turn.kept) kept.push_back(rows.at(static_cast<size_t>(row)));
-    rows = kept;
-    const size_t first = turn.new_rows > 0 ? rows.size() : 0;
+    if (!turn.resumes) rows = kept;
     const auto count = static_cast<size_t>(feed.rows);
+    const size_t first = turn.new_rows > 0 ? rows.size() - (turn.resumes ? count : 0) : 0;
     rows.resize(first + count);
 
     const size_t length = feed.ids.size() / count;
-    const size_t width = length + static_cast<size_t>(turn.new_rows > 0 ? 0 : turn.past);
+    const size_t width =
+        length + (turn.new_rows > 0 ? rows[first].size() : static_cast<size_t>(turn.past));
     REQUIRE(feed.mask.size() == count * width);
-    CHECK((count == 1 || std::ssize(feed.ids) <= kMostPromptTokens));
+    CHECK(std::ssize(feed.ids) <= kMostPromptTokens);
     Tokens chosen;
     for (size_t row = 0; row < count; ++row) {
       Tokens& text = rows[first + row];
@@ -142,8 +143,8 @@ TEST_CASE("in any lanes, each prompt gets the text that it would get alone") {
   };
   for (int trial = 0; trial < 60; ++trial) {
     const Lanes lanes{up_to(4), up_to(9)};
-    const Rules rules{
-        .max_new_tokens = up_to(12), .context = trial % 4 == 0 ? 900 : 12, .ends = {0}};
+    const int64_t contexts[] = {900, 3 * kMostPromptTokens, 12, 12, 12};
+    const Rules rules{.max_new_tokens = up_to(12), .context = contexts[trial % 5], .ends = {0}};
     std::vector<Tokens> texts(static_cast<size_t>(up_to(40)));
     for (Tokens& text : texts) text.assign(static_cast<size_t>(up_to(rules.context)), up_to(99));
     Batcher batcher(texts, lanes, rules);
@@ -180,8 +181,8 @@ TEST_CASE("a draw hardly ever changes when the probabilities are rounded otherwi
 TEST_CASE("a lone text comes out as it is made, in whole characters") {
   const Texts spelled{"a", "a\xef\xbf\xbd", "aé", "aé\xef\xbf\xbd"};
   std::ostringstream out;
-  Transcript transcript({{}}, [&](const Tokens& ids) { return spelled.at(ids.size() - 1); }, out,
-                        {});
+  Transcript transcript({{}}, [&](size_t, const Tokens& ids) { return spelled.at(ids.size() - 1); },
+                        out, {});
   for (const std::string_view shown : {"a", "a", "aé"}) {
     transcript.add({});
     CHECK(out.str() == shown);

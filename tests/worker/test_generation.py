@@ -1,16 +1,26 @@
 """Generated text against transformers' generate(), on every arrangement of stages."""
 
 import collections
+import copy
 import json
 import re
+import runpy
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 from support.agents import Agents
-from support.decoders import CONTEXT, END_TOKENS, decoder, read_records, write_records
+from support.decoders import (
+    CONTEXT,
+    END_TOKENS,
+    decoder,
+    piece_tokenizer,
+    read_records,
+    write_records,
+)
 from support.network import network
-from support.pipelines import nodes, plan_rows, run_model
+from support.pipelines import nodes, peak_memory, plan_rows, run_model
 
 # One process exports each model, for both files of these tests.
 pytestmark = pytest.mark.xdist_group("generation")
@@ -113,6 +123,40 @@ def test_waiting_prompts_join_the_rows_that_go_on(llama, tmp_path):
     assert sum(lengths) / 4 <= sum(event["name"] == "collect" for event in events) < unmixed
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_long_prompts_that_are_read_in_chunks_give_the_same_text(
+    stages, tmp_path, tmp_path_factory
+):
+    qwen2 = decoder("qwen2", tmp_path_factory)
+    draws = torch.manual_seed(2)
+    # Some are read while other rows of their micro-batch wait. One has a last chunk of one token.
+    lengths = [5, 2049, 9, 4200, 2048, 3]
+    prompts = [tuple(torch.randint(2, 258, [n], generator=draws).tolist()) for n in lengths]
+    assert_greedy(run(qwen2, prompts, stages, tmp_path, count=6), qwen2, prompts, 6)
+
+
+def test_a_long_prompt_takes_no_mask_of_its_length_squared(tmp_path, tmp_path_factory):
+    def peak(length):
+        line = command([(5,) * length], tmp_path, 1)
+        return peak_memory("--nproc-per-node", 1, decoder("qwen2", tmp_path_factory).path, *line)
+
+    # As booleans and again as floats, such a mask has 720 MB, and that of one chunk 123 MB.
+    assert peak(12_000) - peak(10) < 300e6
+
+
+def test_a_gpu_needs_room_for_one_chunks_mask_and_its_copy(simulated, tmp_path, tmp_path_factory):
+    def plan(room):
+        line = command([(5,) * 20_000], tmp_path, 1)
+        options = simulated.job(1, SIMULATED_FREE_BYTES=526_400_000 + room)
+        return run_model(decoder("qwen2", tmp_path_factory).path, 1, *line, "--plan", **options)
+
+    # That is 41 MB of booleans and 164 MB of floats. For all tokens, the booleans have 400 MB.
+    assert plan(260_000_000).returncode == 0
+    refused = plan(200_000_000)
+    assert refused.returncode == 2
+    assert "fewer --max-new-tokens" in refused.stderr
+
+
 def test_between_two_hosts_a_token_costs_less_than_one_layers_cache(llama, tmp_path):
     prompts = [tuple([2 + i] * 300) for i in range(4)]
     line = ["--nproc-per-node", 1, llama.path, *command(prompts, tmp_path, 60)]
@@ -164,6 +208,40 @@ def test_generation_on_gpus(name, count, gpus, tmp_path, tmp_path_factory):
     assert_greedy(records, subject, prompts)
 
 
+def test_bfloat16_on_gpus_chooses_tokens_that_are_nearly_the_likeliest(
+    gpus, tmp_path, tmp_path_factory
+):
+    options = gpus.job(1)
+    subject = decoder("bfloat16", tmp_path_factory)
+    prompts = random_prompts(12)
+    records = run(subject, prompts, 2, tmp_path, **options)
+    exact = copy.deepcopy(subject.model).float()
+    # Each token is judged after those that came before it, so one near tie changes nothing later.
+    shortfalls = []
+    for prompt, ids in zip(prompts, ids_in(records), strict=True):
+        logits = exact(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
+        shortfalls += (logits.amax(1) - logits[range(len(ids)), ids]).tolist()
+    assert len(shortfalls) > 100
+    # A token at random falls short by more than 4 on average.
+    assert max(shortfalls) < 1.5
+
+
+def test_cudnns_attention_is_turned_off(llama, tmp_path):
+    # Only a real GPU would act on the setting, so this watches LibTorch's setter.
+    source = """
+        #include <cstdio>
+        namespace at {
+        struct Context { void setSDPUseCuDNN(bool); };
+        void Context::setSDPUseCuDNN(bool on) { std::fprintf(stderr, "cuDNN: %d\\n", on); }
+        }
+    """
+    spy = tmp_path / "spy.so"
+    compiler = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", spy]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    job = run_model(llama.path, 2, "--prompt", "a", "--max-new-tokens", 1, env={"LD_PRELOAD": spy})
+    assert re.findall(r"cuDNN: (\d)", job.stderr) == ["0", "0"]
+
+
 def test_a_gpu_draws_the_same_tokens_as_a_cpu(llama, gpus, tmp_path):
     options = gpus.job(1)
     line = ("--temperature", 1.5, "--top-p", 0.9, "--seed", 3)
@@ -208,6 +286,40 @@ def test_several_texts_go_to_stdout_in_the_order_given(llama):
     line = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
     job = run_model(llama.path, 2, *line, "--max-new-tokens", NEW)
     assert job.stdout == "".join(llama.text(llama.greedy(p, NEW)) + "\n" for p in PROMPTS)
+
+
+@pytest.mark.parametrize("chat", [[], ["--chat"]], ids=["continued", "chat"])
+def test_a_text_keeps_its_first_space_unless_it_is_a_reply(chat, tmp_path, tmp_path_factory):
+    subject = decoder("bfloat16", tmp_path_factory)
+    for prompts in (["a b"], ["b", "ab " * 9 + "a"]):
+        line = [*chat, *(f"--prompt={prompt}" for prompt in prompts), "--max-new-tokens", 4]
+        job = run_model(subject.path, 1, *line, "--output", tmp_path / "out", env=ONE_THREAD)
+        assert job.returncode == 0, job.stderr
+        records = read_records(tmp_path / "out")
+        texts = [("" if chat else " ") + subject.text(ids) for ids in ids_in(records)]
+        assert [record["text"] for record in records] == texts
+        assert all(text.lstrip().startswith("w") for text in texts)
+        printed = run_model(subject.path, 1, *line, env=ONE_THREAD).stdout
+        assert printed == "".join(text + "\n" for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("before", "new", "text"),
+    [
+        ("B8 96 E4 B8 96", "E4 B8 96", "世"),
+        ("B8 96 E4 B8 96", "▁a", " a"),
+        ("E4 B8 96", "B8 ▁a", "\ufffd a"),
+        ("▁", "▁a", " a"),
+    ],
+)
+def test_the_prompts_last_bytes_spoil_no_text(before, new, text):
+    tokenizer = piece_tokenizer(["▁a", "<0xE4>", "<0xB8>", "<0x96>"]).backend_tokenizer
+    program = runpy.run_path(Path(__file__).parents[2] / "worker" / "generate" / "tokenizer.py")
+
+    def ids(words):
+        return [tokenizer.token_to_id(w if "▁" in w else f"<0x{w}>") for w in words.split()]
+
+    assert program["text_after"](tokenizer, ids(before), ids(new)) == text
 
 
 def test_token_ids_need_no_python(llama):

@@ -34,14 +34,16 @@ std::optional<Feed> Batcher::next() {
     }
     std::erase_if(rows, [](const Row& row) { return row.ended; });
 
-    const size_t count = prompts_to_start(rows);
+    turn.resumes = is_reading(rows);
+    const size_t count = turn.resumes ? 1 : prompts_to_start(rows);
     if (count == 0 && rows.empty()) {
       closed_.push_back(turn.lane);
       continue;
     }
-    const size_t first_row = count > 0 ? rows.size() : 0;
+    for (size_t i = 0; i < count && !turn.resumes; ++i) rows.push_back({.prompt = started_++});
+    const size_t first_row = count > 0 ? rows.size() - count : 0;
     if (count > 0) {
-      start_prompts(count, rows, feed);
+      read_prompts(std::span(rows).last(count), feed);
     } else {
       continue_rows(rows, feed);
     }
@@ -53,6 +55,10 @@ std::optional<Feed> Batcher::next() {
     return feed;
   }
   return std::nullopt;
+}
+
+bool Batcher::is_reading(const std::vector<Row>& rows) const {
+  return !rows.empty() && !prompts_[rows.back().prompt].empty();
 }
 
 size_t Batcher::prompts_to_start(const std::vector<Row>& rows) const {
@@ -70,19 +76,24 @@ size_t Batcher::prompts_to_start(const std::vector<Row>& rows) const {
   return static_cast<size_t>(count);
 }
 
-void Batcher::start_prompts(size_t count, std::vector<Row>& rows, Feed& feed) {
-  const std::span<Tokens> prompts = std::span(prompts_).subspan(started_, count);
-  const int64_t longest = std::ssize(*std::ranges::max_element(prompts, {}, &Tokens::size));
-  for (Tokens& prompt : prompts) {
-    for (int64_t at = std::ssize(prompt) - longest; at < std::ssize(prompt); ++at) {
+// Several prompts always fit one turn, so only a lone one has a past or leaves a rest.
+void Batcher::read_prompts(std::span<Row> rows, Feed& feed) {
+  const int64_t past = rows.front().length;
+  int64_t longest = 0;
+  for (const Row& row : rows) longest = std::max(longest, std::ssize(prompts_[row.prompt]));
+  const int64_t length = std::min(longest - past, kMostPromptTokens);
+  for (Row& row : rows) {
+    Tokens& prompt = prompts_[row.prompt];
+    row.length = std::min(past + length, std::ssize(prompt));
+    feed.mask.insert(feed.mask.end(), static_cast<size_t>(past), 1);
+    for (int64_t at = row.length - length; at < row.length; ++at) {
       feed.ids.push_back(at < 0 ? rules_.padding : prompt[static_cast<size_t>(at)]);
       feed.mask.push_back(at < 0 ? 0 : 1);
       feed.positions.push_back(std::max<int64_t>(at, 0));
     }
-    rows.push_back({.prompt = started_++, .length = std::ssize(prompt)});
-    prompt = Tokens();
+    if (row.length == std::ssize(prompt)) prompt = Tokens();
   }
-  feed.rows = feed.turn.new_rows = std::ssize(prompts);
+  feed.rows = feed.turn.new_rows = std::ssize(rows);
 }
 
 void Batcher::continue_rows(std::vector<Row>& rows, Feed& feed) {
@@ -103,6 +114,7 @@ std::vector<Chosen> Batcher::collect(std::span<const int64_t> tokens) {
   if (tokens.size() != rows.size()) {
     throw Error("the last stage chose ", tokens.size(), " tokens for ", rows.size(), " rows");
   }
+  if (is_reading(lanes_[lane])) return {};
   std::vector<Chosen> chosen;
   for (Row& row : rows) {
     row.last = tokens[chosen.size()];

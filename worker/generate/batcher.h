@@ -21,7 +21,8 @@ struct Lanes {
   int64_t rows = 1;  // the most in each
 };
 
-// A turn reads prompts up to this many tokens, padding included, or else one prompt.
+// A turn reads no more tokens than this, padding included. Its mask has a row for each of them, so
+// a longer prompt in one turn would take memory that grows with the square of its length.
 inline constexpr int64_t kMostPromptTokens = 2048;
 
 struct Rules {
@@ -58,7 +59,7 @@ class Batcher {
   // Empty while every lane that has work is in flight.
   std::optional<Feed> next();
 
-  // Takes the tokens of the oldest turn in flight.
+  // Takes the tokens of the oldest turn in flight. Gives none while its prompt is partly read.
   std::vector<Chosen> collect(std::span<const int64_t> tokens);
 
  private:
@@ -74,12 +75,13 @@ class Batcher {
     size_t first_row;
   };
 
+  bool is_reading(const std::vector<Row>& rows) const;
   size_t prompts_to_start(const std::vector<Row>& rows) const;
-  void start_prompts(size_t count, std::vector<Row>& rows, Feed& feed);
+  void read_prompts(std::span<Row> rows, Feed& feed);
   static void continue_rows(std::vector<Row>& rows, Feed& feed);
   std::optional<Ending> ending_of(const Row& row) const;
 
-  std::vector<Tokens> prompts_;
+  std::vector<Tokens> prompts_;  // each is emptied once it has been read
   size_t started_ = 0;
   int64_t most_rows_;
   Rules rules_;

@@ -100,20 +100,20 @@ Stack DecoderStage::run(Stack values, const std::function<void()>& between_steps
   const Turn turn = Turn::from_text(turn_text.toStringRef());
   for (const size_t closed : turn.closed) lanes_.erase(closed);
   Lane& lane = lanes_[turn.lane];
-  regroup(lane, turn);
+  if (!turn.resumes) regroup(lane, turn);
+  Tensors& own = turn.new_rows == 0 ? lane.running : lane.joining;
 
   // The caches are moved in, so that each is freed as soon as its successor is made.
   for (size_t i = 0; i < caches_.size(); ++i) {
     const Shape empty = caches_[i].shape(turn.new_rows, 0);
     values.emplace_back(
-        turn.new_rows == 0
-            ? std::move(lane.running.at(i))
+        turn.new_rows == 0 || turn.resumes
+            ? std::move(own.at(i))
             : at::empty(empty.sizes, at::TensorOptions(scalar_type(*empty.dtype)).device(device_)));
   }
   values = stage_.run(std::move(values), between_steps);
-  Tensors& made = turn.new_rows == 0 ? lane.running : lane.joining;
-  made.resize(caches_.size());
-  for (size_t i = made.size(); i-- > 0; values.pop_back()) made[i] = values.back().toTensor();
+  own.resize(caches_.size());
+  for (size_t i = own.size(); i-- > 0; values.pop_back()) own[i] = values.back().toTensor();
 
   if (is_last_) return {choose(values.front().toTensor(), turn)};
   values.push_back(std::move(turn_text));

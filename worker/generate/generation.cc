@@ -3,6 +3,8 @@
 #include <iostream>
 #include <random>
 
+#include <ATen/Context.h>
+
 #include "worker/base/error.h"
 #include "worker/generate/decoder_stage.h"
 #include "worker/generate/layout.h"
@@ -79,6 +81,22 @@ std::vector<Tokens> tokenize(const std::vector<Prompt>& prompts, const Options& 
   return all;
 }
 
+// A text is spelled as it reads after its prompt, but a chat's reply stands alone.
+Transcript::Decode decoding(Tokenizer& tokenizer, const std::vector<Tokens>& prompts,
+                            bool is_chat) {
+  // Enough to hold a whole character that takes a token for each byte.
+  constexpr int64_t kTailTokens = 8;
+  std::vector<Tokens> tails;
+  tails.reserve(prompts.size());
+  for (const Tokens& prompt : prompts) {
+    const int64_t count = is_chat ? 0 : std::min(std::ssize(prompt), kTailTokens);
+    tails.emplace_back(prompt.end() - count, prompt.end());
+  }
+  return [&tokenizer, tails = std::move(tails)](size_t prompt, const Tokens& tokens) {
+    return tokenizer.decode(tails.at(prompt), tokens);
+  };
+}
+
 Rules rules_of(const Options& options, const Decoder& decoder) {
   const GenerationOptions& asked = options.generation;
   const Sampling sampling{asked.temperature.value_or(asked.top_p ? 1 : 0), asked.top_p.value_or(1)};
@@ -107,7 +125,7 @@ std::optional<Generation> prepare(Rank& rank, Ends& ends) {
   if (options.plan_only) return std::nullopt;
 
   Transcript::Decode decode;
-  if (ends.tokenizer) decode = std::bind_front(&Tokenizer::decode, &*ends.tokenizer);
+  if (ends.tokenizer) decode = decoding(*ends.tokenizer, tokens, options.generation.chat);
   ends.transcript.emplace(std::move(prompts), decode, std::cout, options.output);
   print_notes(model.notes);
   ends.batcher.emplace(std::move(tokens), layout.lanes, rules_of(options, decoder));
@@ -165,6 +183,9 @@ void follow(Rank& rank) {
 }  // namespace
 
 void generate(Rank& rank) {
+  // cuDNN's attention builds a plan for each new length, which is each token. It has also corrupted
+  // batched text: https://github.com/pytorch/pytorch/issues/193893
+  at::globalContext().setSDPUseCuDNN(false);
   rank.leads() ? lead(rank) : follow(rank);
 }
 

@@ -14,6 +14,17 @@ int64_t divide_up(int64_t count, int64_t parts) {
   return (count + parts - 1) / parts;
 }
 
+// Attention turns a mask of booleans into one of numbers, which is no value of the graph.
+double bytes_of_mask_copy(const Step& step, const Shapes& shapes) {
+  if (step.op != "aten::scaled_dot_product_attention") return 0;
+  const DType* boolean = dtype_from_safetensors("BOOL");
+  for (const ValueId id : step.inputs) {
+    const std::optional<Shape>& shape = shapes.values.at(id);
+    if (shape && shape->dtype == boolean) return shape->elements() * sizeof(float);
+  }
+  return 0;
+}
+
 // The most that a run can ask of the model.
 struct Demand {
   int64_t prompts = 0;
@@ -80,15 +91,17 @@ class Planner {
 
   // The most that the tensors of a turn that reads prompts take, with those waiting for theirs.
   double bytes_to_read_prompts(const Lanes& lanes) const {
-    const int64_t length = demand_.longest_prompt;
+    const int64_t length = std::min(demand_.longest_prompt, kMostPromptTokens);
     const int64_t rows = std::min(lanes.rows, divide_up(kMostPromptTokens, length));
     const Graph& graph = model_.graph;
     const Cuts cuts(graph, decoder_.residents());
-    const Activations activations(graph, cuts, shapes_of(rows, 0, length), stages_, lanes.count);
+    const Shapes shapes = shapes_of(rows, demand_.longest_prompt - length, length);
+    const Activations activations(graph, cuts, shapes, stages_, lanes.count);
     double peak = 0;
     double queued = 0;
     for (size_t step = 0; step < graph.steps.size(); ++step) {
-      peak = std::max(peak, activations.during(step));
+      peak =
+          std::max(peak, activations.during(step) + bytes_of_mask_copy(graph.steps[step], shapes));
       if (cuts.obstacle(step).empty()) queued = std::max(queued, activations.queued(step, step));
     }
     return peak + queued;

@@ -106,8 +106,8 @@ Tokens Tokenizer::encode(const Prompt& prompt, const ChatFormat& format) {
       .get<Tokens>();
 }
 
-std::string Tokenizer::decode(const Tokens& tokens) {
-  return ask({{"ids", tokens}}).get<std::string>();
+std::string Tokenizer::decode(const Tokens& before, const Tokens& tokens) {
+  return ask({{"before", before}, {"ids", tokens}}).get<std::string>();
 }
 
 Record Tokenizer::ask(const Record& request) {

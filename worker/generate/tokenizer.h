@@ -29,8 +29,8 @@ class Tokenizer {
   Tokens encode(const Prompt& prompt);
   Tokens encode(const Prompt& prompt, const ChatFormat& format);
 
-  // Leaves out special tokens.
-  std::string decode(const Tokens& tokens);
+  // What `tokens` add to the text of those `before` them. Leaves out special tokens.
+  std::string decode(const Tokens& before, const Tokens& tokens);
 
  private:
   Record ask(const Record& request);

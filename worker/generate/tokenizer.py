@@ -93,9 +93,23 @@ def render_chat(request: dict[str, Any]) -> Any:
         ) from None
 
 
+def text_after(tokenizer: Any, before: list[int], ids: list[int]) -> str:
+    """SentencePiece's decoders drop the first space of what they are given, so `before` leads."""
+
+    def decode(some: list[int]) -> str:
+        return str(tokenizer.decode(some, skip_special_tokens=True))
+
+    # The rest of a character that began earlier would spoil all the bytes that follow it.
+    while "\ufffd" in (start := decode(before)) and before:
+        before = before[1:]
+    whole = decode(before + ids)
+    # A bad byte at the start spoils those before it too. There is then no space to lose.
+    return whole[len(start) :] if whole.startswith(start) else decode(ids)
+
+
 def answer(tokenizer: Any, request: dict[str, Any]) -> Any:
     if "ids" in request:
-        return tokenizer.decode(request["ids"], skip_special_tokens=True)
+        return text_after(tokenizer, request["before"], request["ids"])
     # A template writes the special tokens itself.
     is_chat = "messages" in request
     text = render_chat(request) if is_chat else request["text"]

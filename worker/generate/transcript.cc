@@ -46,9 +46,9 @@ void Transcript::add(const Chosen& chosen) {
        next != unwritten_.end() && next->first == written_ && next->second.ending;
        next = unwritten_.erase(next), ++written_) {
     if (file_) {
-      write(std::move(prompts_[written_].record), next->second);
+      write(written_, next->second);
     } else if (prompts_.size() > 1) {
-      print(text_of(next->second.tokens) + '\n');
+      print(text_of(written_, next->second.tokens) + '\n');
     }
   }
 }
@@ -57,8 +57,8 @@ void Transcript::finish() {
   if (file_) file_->commit();
 }
 
-std::string Transcript::text_of(const Tokens& tokens) const {
-  if (decode_) return decode_(tokens);
+std::string Transcript::text_of(size_t prompt, const Tokens& tokens) const {
+  if (decode_) return decode_(prompt, tokens);
   std::vector<std::string> ids;
   for (const int64_t token : tokens) ids.push_back(std::to_string(token));
   return join(ids, " ");
@@ -66,7 +66,7 @@ std::string Transcript::text_of(const Tokens& tokens) const {
 
 // What a token spells depends on its neighbours, so each one has the whole text decoded again.
 void Transcript::stream(const Text& text) {
-  std::string whole = text_of(text.tokens);
+  std::string whole = text_of(0, text.tokens);
   if (text.ending) whole += '\n';
   while (whole.ends_with(kReplacement)) whole.resize(whole.size() - kReplacement.size());
   // A decoder may take back what it gave, as when a bad byte spoils those before it.
@@ -77,8 +77,9 @@ void Transcript::stream(const Text& text) {
   streamed_ = std::move(whole);
 }
 
-void Transcript::write(Record record, const Text& text) {
-  if (decode_) record["text"] = decode_(text.tokens);
+void Transcript::write(size_t prompt, const Text& text) {
+  Record record = std::move(prompts_[prompt].record);
+  if (decode_) record["text"] = decode_(prompt, text.tokens);
   record["token_ids"] = text.tokens;
   record["finish_reason"] = name_of(*text.ending);
   record["version"] = kRecordVersion;

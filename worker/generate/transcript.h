@@ -19,7 +19,7 @@ namespace pplaunch {
 
 class Transcript {
  public:
-  using Decode = std::function<std::string(const Tokens&)>;
+  using Decode = std::function<std::string(size_t prompt, const Tokens& text)>;
 
   // Without `decode`, ids stand for the text.
   Transcript(std::vector<Prompt> prompts, Decode decode, std::ostream& out,
@@ -40,9 +40,9 @@ class Transcript {
     std::optional<Ending> ending;
   };
 
-  std::string text_of(const Tokens& tokens) const;
+  std::string text_of(size_t prompt, const Tokens& tokens) const;
   void stream(const Text& text);
-  void write(Record record, const Text& text);
+  void write(size_t prompt, const Text& text);
   void print(std::string_view text);
 
   std::vector<Prompt> prompts_;

@@ -5,7 +5,8 @@
 namespace pplaunch {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sampling, temperature, top_p)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Turn, lane, kept, past, new_rows, closed, sampling, keys)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Turn, lane, kept, past, new_rows, resumes, closed, sampling,
+                                   keys)
 
 std::string Turn::to_text() const {
   return nlohmann::json(*this).dump();
