@@ -1,6 +1,7 @@
 #include "agent/environment.h"
 
 #include <cctype>
+#include <csignal>
 
 #include "agent/model_arguments.h"
 #include "system/signals.h"
@@ -90,6 +91,8 @@ Command worker_command(const Job& job, const Placement& placement, int local_ran
        variables_for(job, placement, local_rank, error_file, found_out)) {
     command.environment.push_back(concat(name, '=', value));
   }
+  // It asks for a checkpoint, and would kill a worker that is still loading LibTorch.
+  if (job.program.is_model) command.blocked_signal = SIGUSR1;
   return command;
 }
 

@@ -40,6 +40,7 @@ int run(const std::vector<std::string>& arguments, std::optional<Rank>& owner) {
     return 0;
   }
   if (options.task == Task::kTraining) catch_save_signal();
+  unblock_save_signal();
   pool_tensor_memory();
   Rank& rank = owner.emplace(options, job);
   share_cores(job);

@@ -8,7 +8,7 @@
 namespace pplaunch {
 
 std::string pack(const Command& command) {
-  std::string packed = concat(command.executable, '\0');
+  std::string packed = concat(command.executable, '\0', command.blocked_signal, '\0');
   for (const int cpu : command.cpus) packed += concat(cpu, ' ');
   packed += concat('\0', command.argv.size());
   for (const auto* list : {&command.argv, &command.environment}) {
@@ -17,8 +17,8 @@ std::string pack(const Command& command) {
   return packed;
 }
 
-std::string_view without_executable(std::string_view packed) {
-  return packed.substr(packed.find('\0') + 1);
+std::string_view for_fork_server(std::string_view packed) {
+  return packed.substr(packed.find('\0', packed.find('\0') + 1) + 1);
 }
 
 UnpackedCommand::UnpackedCommand(std::string& packed) {
@@ -29,6 +29,7 @@ UnpackedCommand::UnpackedCommand(std::string& packed) {
     return item;
   };
   executable = next();
+  blocked_signal = to_number<int>(next()).value();
   for (const std::string_view number : split(next(), ' ')) {
     if (!number.empty()) cpus.insert(to_number<int>(number).value());
   }

@@ -28,9 +28,10 @@ pid_t fork_and_exec(std::string& packed, std::span<const int> descriptors,
     ::dup2(descriptors[fd], fd);
     ::fcntl(fd, F_SETFD, 0);  // dup2 leaves the flag where the number stays.
   }
-  sigset_t none;
-  sigemptyset(&none);
-  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  if (command.blocked_signal != 0) sigaddset(&blocked, command.blocked_signal);
+  ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
   if (affinity.apply()) {
     ::execve(command.executable, command.argv.data(), command.environment.data());
   }

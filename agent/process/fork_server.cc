@@ -85,7 +85,7 @@ bool ForkServer::send(Pending& pending) {
   const Request& request = pending.request;
   const Fd command(::memfd_create("command", MFD_CLOEXEC));
   auto [ours, theirs] = open_socket_pair();
-  if (!command || !ours || write_all(command.get(), without_executable(request.command)) != 0)
+  if (!command || !ours || write_all(command.get(), for_fork_server(request.command)) != 0)
     return false;
   const int descriptors[] = {request.stdio[0].get(), request.stdio[1].get(), request.stdio[2].get(),
                              command.get(), theirs.get()};

@@ -12,7 +12,7 @@ std::vector<std::string> strings(const std::vector<char*>& pointers) {
 
 TEST_CASE("a packed command comes back the same, even with empty parts") {
   const Command commands[] = {
-      {"/bin/sh", {"sh", "", "two words"}, {"A=1", "B="}, {0, 1, 70}},
+      {"/bin/sh", {"sh", "", "two words"}, {"A=1", "B="}, {0, 1, 70}, 10},
       {"/bin/echo", {"echo", ""}, {}, {}},
       {"/bin/env", {}, {"A=1"}, {3}},
   };
@@ -23,6 +23,7 @@ TEST_CASE("a packed command comes back the same, even with empty parts") {
     CHECK(strings(unpacked.argv) == command.argv);
     CHECK(strings(unpacked.environment) == command.environment);
     CHECK(unpacked.cpus == command.cpus);
+    CHECK(unpacked.blocked_signal == command.blocked_signal);
   }
 }
 

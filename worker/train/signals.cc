@@ -28,6 +28,13 @@ bool take_save_signal() {
   return save_asked.exchange(false);
 }
 
+void unblock_save_signal() {
+  sigset_t set;
+  sigemptyset(&set);
+  sigaddset(&set, SIGUSR1);
+  ::pthread_sigmask(SIG_UNBLOCK, &set, nullptr);
+}
+
 void catch_stop_signals() {
   for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {
     handle(signal, [](int number) { stop_asked = number; });

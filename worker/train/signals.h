@@ -7,6 +7,8 @@ namespace pplaunch {
 void catch_save_signal();
 // Whether one has come since the last call.
 bool take_save_signal();
+// The launcher starts a worker with it blocked, so that an early one waits for the handler.
+void unblock_save_signal();
 
 // SIGTERM, SIGINT and SIGHUP: save, and stop.
 void catch_stop_signals();
