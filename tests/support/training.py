@@ -13,8 +13,8 @@ from torch.nn import functional
 class Knots(nn.Module):
     """All that makes gradients go wrong across stages, in five blocks.
 
-    The embedding is tied to the head, and `shared` runs in three blocks. The first value feeds every
-    later block, one block writes in place, and the labels meet only the last operator.
+    The embedding is tied to the head, and `shared` runs in three blocks. The first value feeds
+    every later block, one block writes in place, and the labels meet only the last operator.
     """
 
     def __init__(self, width=8, dropout=0.0):
@@ -29,6 +29,7 @@ class Knots(nn.Module):
         self.head = nn.Linear(width, 11, bias=False)
         self.head.weight = self.embed.weight
         self.drop = nn.Dropout(dropout)
+        self.rectify = nn.ReLU(inplace=True)
         self.register_buffer("scale", torch.rand(width) + 0.5)
         self.register_buffer("shift", torch.rand(width), persistent=False)
 
@@ -39,7 +40,7 @@ class Knots(nn.Module):
         spare = self.ignored(first)
         for i, block in enumerate(self.blocks):
             x = block(x)
-            x = self.drop(x.relu_() if i == 2 else x.tanh()) + first
+            x = self.drop(self.rectify(x) if i == 2 else x.tanh()) + first
             if i % 2 == 0:
                 x = self.shared(x) * self.scale + self.shift
         logits = self.head(self.frozen(x) + hint + first.detach())

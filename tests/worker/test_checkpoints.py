@@ -191,6 +191,40 @@ def test_a_checkpoint_that_is_not_whole_is_passed_over(
     assert_refused(subject.run(1, *options(run, 4)), "no whole checkpoint before it")
 
 
+def test_a_checkpoint_that_is_passed_over_stays_until_the_run_is_past_it(subject, run, tmp_path):
+    (run / "step-00000004" / "stage-1.safetensors").unlink()
+    subject.train(1, tmp_path, *options(run, 3))
+    assert whole(run) == [2, 3, 4]
+    subject.train(1, tmp_path, *options(run, 5))
+    assert whole(run) == [3, 5]
+
+
+def test_a_link_to_another_runs_checkpoint_is_resumed_and_never_emptied(subject, run, tmp_path):
+    before = contents(run)
+    branch = tmp_path / "branch"
+    branch.mkdir()
+    (branch / "step-00000004").symlink_to(run / "step-00000004")
+    _, job = subject.train(1, tmp_path, *options(branch, 6, "--checkpoint-every", 1))
+    assert "resumed from" in job.stdout
+    assert whole(branch) == [5, 6]
+    assert contents(run) == before
+
+
+def test_the_output_may_lie_in_a_new_checkpoint_folder(subject, tmp_path):
+    found, _ = subject.train(1, tmp_path / "run", *options(tmp_path / "run", 1))
+    assert sorted(found) == sorted(subject.model.state_dict())
+
+
+def test_sigusr1_waits_for_a_worker_that_is_still_loading(subject, tmp_path):
+    run = tmp_path / "run"
+    with background_pplaunch(*subject.arguments(*options(run, FOREVER))) as job:
+        worker_ids(job, 1)
+        job.send_signal(signal.SIGUSR1)
+        job.wait_for("saved")
+        job.send_signal(signal.SIGTERM)
+        assert job.wait().returncode in (143, -signal.SIGTERM)
+
+
 def checksum(tensor):
     data = tensor.numpy().tobytes()
     words = numpy.frombuffer(data + bytes(-len(data) % 8), "<u8")
@@ -241,17 +275,30 @@ def test_a_changed_byte_is_noticed(subject, run):
     assert_refused(subject.run(1, *options(run, 9)), "has changed", "Move that folder away")
 
 
-def test_a_full_disk_loses_no_checkpoint(subject, run, tmp_path):
-    # A real file system, with room for the two checkpoints and for part of a third.
-    size = sum(-(-path.stat().st_size // 4096) for path in contents(run)) * 4096
-    disk, after = tmp_path / "disk", tmp_path / "after"
+def on_a_disk_for(checkpoints, subject, run, steps):
+    """Trains in a copy of the run on a real file system of that size. Returns it as it was left."""
+    files = list((run / "step-00000004").iterdir())
+    size = int(checkpoints * sum(-(-path.stat().st_size // 4096) for path in files)) * 4096
+    disk, after = run.with_name("disk"), run.with_name("after")
     disk.mkdir()
     script = (
-        f"mount -t tmpfs -o size={size * 11 // 8} none {disk} && cp -r {run}/. {disk} && "
+        f"mount -t tmpfs -o size={size} none {disk} && cp -r {run}/. {disk} && "
         f'"$@"; status=$?; cp -r {disk} {after}; exit $status'
     )
     wrapper = (*unshare("--mount"), "sh", "-c", script, "sh")
-    job = subject.run(2, *options(disk, 6), wrapper=wrapper)
+    return subject.run(2, *options(disk, steps), wrapper=wrapper), after
+
+
+def test_an_interrupted_save_does_not_take_the_room_of_the_next(subject, run):
+    shutil.copytree(run / "step-00000004", run / "step-00000005")
+    (run / "step-00000005" / "manifest.json").unlink()
+    job, after = on_a_disk_for(3.25, subject, run, 6)
+    assert job.returncode == 0, job.stderr
+    assert whole(after) == [4, 6]
+
+
+def test_a_full_disk_loses_no_checkpoint(subject, run):
+    job, after = on_a_disk_for(2.75, subject, run, 6)
     assert job.returncode == 1, job.stderr
     for phrase in ("step 6 was not saved", "No space left", "The checkpoint of step 4 is kept"):
         assert phrase in job.stderr

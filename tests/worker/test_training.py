@@ -100,7 +100,7 @@ def test_clipping_is_by_the_norm_of_the_whole_model(tangle, tmp_path):
 
 def test_a_stage_may_write_to_what_it_receives_and_pass_a_tie_on(tangle, tmp_path):
     # Stage 1 holds no tied weight, and stage 2 starts with the write in place.
-    cuts = ("--split-at", "blocks.1,blocks.2,blocks.3,blocks.4,head")
+    cuts = ("--split-at", "blocks.1,rectify,blocks.3,blocks.4,head")
     found, _ = tangle.train(6, tmp_path, *cuts, "--steps", 3, "--batch-size", 5)
     assert_weights(found, tangle.reference(3, 5)[0])
 
@@ -142,6 +142,83 @@ def test_batch_norm_sees_whole_batches_unless_told_otherwise(tmp_path):
     assert_weights(found, subject.reference(3, 8, "sgd", 0.1, pieces=2)[0])
 
 
+class Halves(nn.Module):
+    """Its subclasses each do one thing that autograd treats specially."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 4)
+        self.second = nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.second(self.front(x)).square().mean()
+
+
+class Autocast(Halves):
+    def front(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            x = self.first(x)
+        return x.float()
+
+
+class SharedGradient(Halves):
+    """Both offsets, and what the second stage sends back, are views of one gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.offsets = nn.ParameterList(torch.randn(4) for _ in range(2))
+
+    def front(self, x):
+        return (self.first(x) + self.offsets[0].unsqueeze(0) + self.offsets[1].unsqueeze(0)).tanh()
+
+
+class ViewWithoutGradient(Halves):
+    def forward(self, x):
+        x = self.first(x)
+        with torch.no_grad():
+            target = x[:, :1]
+        return (self.second(x) - target).square().mean()
+
+
+class SparseGradient(Halves):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Embedding(2, 4, sparse=True)
+
+    def front(self, x):
+        return self.first((x[:, 0] > 0).long())
+
+
+class UncountedBatchNorm(Halves):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("variance", torch.ones(4))
+
+    def front(self, x):
+        return nn.functional.batch_norm(self.first(x), self.mean, self.variance, training=True)
+
+
+class InstanceNorm(Halves):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.InstanceNorm1d(1, track_running_stats=True)
+
+    def front(self, x):
+        return self.norm(self.first(x).unsqueeze(1)).squeeze(1)
+
+
+@pytest.mark.parametrize("kind", Halves.__subclasses__())
+def test_autograds_special_cases_equal_one_process(kind, tmp_path):
+    torch.manual_seed(0)
+    subject = Subject(kind(), {"x": torch.randn(8, 4)}, tmp_path)
+    options = ("--steps", 4, "--optimizer", "sgd", "--lr", 0.1, "--split-at", "second")
+    found, _ = subject.train(2, tmp_path, *options)
+    # In bfloat16, only the same pieces round alike.
+    pieces = 8 if kind is Autocast else 1
+    assert_weights(found, subject.reference(4, 8, "sgd", 0.1, pieces=pieces)[0])
+
+
 def test_a_model_of_one_batch_size_gets_pieces_of_that_size(tmp_path):
     subject = Subject(knots(), Knots.data(9), tmp_path, dynamic=False)
     found, _ = subject.train(2, tmp_path)
@@ -168,10 +245,11 @@ def test_large_tensors_cross_in_both_directions_and_between_nodes(tmp_path):
     subject = Subject(Wide(), {"x": torch.randn(6, 1, 1)}, tmp_path)
     output = tmp_path / "weights"
     arguments = subject.arguments("--split-at", "blocks.1,blocks.2", "--output", output)
-    with nodes([1, 2], lambda rank: (*arguments, "--steps", 2)) as ranks:
+    arguments += ("--steps", 2, "--optimizer", "sgd", "--lr", 1)
+    with nodes([1, 2], lambda rank: arguments) as ranks:
         for job in (rank.wait() for rank in ranks):
             assert job.returncode == 0, job.stderr
-    assert_weights(load_file(output), subject.reference(2, 6)[0])
+    assert_weights(load_file(output), subject.reference(2, 6, "sgd", 1)[0])
 
 
 @pytest.mark.parametrize(("stages", "count"), [(1, 1), (3, 1), (2, 2), (4, 4)])
@@ -211,6 +289,14 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(tmp_path):
     assert "The checkpoint of step 2 is kept" in job.stderr
     assert sorted(path.name for path in run.glob("step-*")) == ["step-00000001", "step-00000002"]
     assert not output.exists()
+
+
+@pytest.mark.parametrize("option", ["--output", "--checkpoint-dir"])
+def test_weights_that_overflow_in_the_last_step_are_not_kept(tangle, option, tmp_path):
+    job = tangle.run(2, "--steps", 1, "--lr", 1e39, option, tmp_path / "kept")
+    assert job.returncode == 1
+    assert "is not finite after the update" in job.stderr
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] in ([], [".lock"])
 
 
 def spans_by_row(path):
@@ -260,9 +346,9 @@ class Detached(nn.Linear):
         return super().forward(x).mean().detach()
 
 
-def transposed_tie():
+def viewed(view):
     model = Mean(2, 2)
-    model.other = nn.Parameter(model.weight.data.t())
+    model.other = nn.Parameter(view(model.weight.data))
     return model
 
 
@@ -273,7 +359,8 @@ def transposed_tie():
         (lambda: Mean(2, 2), "trace", "TorchScript"),
         (lambda: Mean(2, 2).requires_grad_(False), "export", "no parameter that needs a gradient"),
         (lambda: Detached(2, 2), "export", "the loss depends on no parameter"),
-        (transposed_tie, "export", "other shares its memory with the parameter weight"),
+        (lambda: viewed(torch.t), "export", "weight shares its memory with the parameter other"),
+        (lambda: viewed(lambda w: w[1:]), "export", "shares its memory with the parameter other"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused(make, form, phrase, tmp_path):

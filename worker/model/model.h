@@ -26,6 +26,8 @@ struct Weight {
   Role role = Role::kTransient;
   Shape shape;
   Sizes strides;
+  std::string record;  // of the archive. Tensors that shared a storage share it
+  uint64_t first_byte = 0;
 };
 
 struct Model {
@@ -34,6 +36,8 @@ struct Model {
   std::vector<Kernel> kernels;  // parallel to graph.steps
   // Loading a weight maps it from the file, and reads nothing. A Stage takes it to the device.
   std::map<ValueId, std::function<c10::IValue()>> stored;
+  // False where a __setstate__ ran, which may have written to the mapped pages.
+  bool weights_are_as_stored = true;
   std::map<ValueId, c10::IValue> defaults;  // for inputs that may be left out
 
   std::function<Shapes(const Model&, const Arguments&)> infer;

@@ -52,7 +52,11 @@ Checkpoint Checkpoint::read(const fs::path& folder) {
   }
   for (size_t stage = 0; stage < checkpoint.parts.size(); ++stage) {
     const uint64_t bytes = fs::file_size(folder / part_name(stage), error);
-    if (error) throw Error(part_name(stage), ": ", error.message());
+    if (error == std::errc::no_such_file_or_directory) throw Error("it lacks ", part_name(stage));
+    if (error) {
+      throw InputError("cannot read ", (folder / part_name(stage)).string(), ": ", error.message(),
+                       ". Mend that, or move its folder away to resume from the one before.");
+    }
     if (bytes != checkpoint.parts[stage].bytes) {
       throw Error(part_name(stage), " has ", bytes, " bytes, not ", checkpoint.parts[stage].bytes);
     }

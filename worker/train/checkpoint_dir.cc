@@ -27,6 +27,11 @@ bool is_ours(const std::string& name) {
          (name.starts_with(".pplaunch-") && name.ends_with(".partial"));
 }
 
+bool lacks_manifest(const fs::path& folder) {
+  std::error_code error;
+  return !fs::exists(folder / kManifestName, error) && !error;
+}
+
 }  // namespace
 
 fs::path checkpoint_path(const fs::path& dir, int64_t step) {
@@ -85,8 +90,7 @@ std::optional<Checkpoint> CheckpointDir::newest(std::vector<std::string>& notes)
   std::vector<std::string> damage;
   for (const int64_t step : steps()) {
     const fs::path folder = checkpoint_path(dir_, step);
-    std::error_code error;
-    if (!fs::exists(folder / kManifestName, error) && !error) continue;
+    if (lacks_manifest(folder)) continue;
     try {
       Checkpoint checkpoint = Checkpoint::read(folder);
       if (checkpoint.step != step) throw Error("it holds step ", checkpoint.step);
@@ -105,7 +109,10 @@ std::optional<Checkpoint> CheckpointDir::newest(std::vector<std::string>& notes)
 }
 
 void CheckpointDir::begin(int64_t step) const {
-  remove(step);
+  // What an interrupted save has left may take the room that this one needs.
+  for (const int64_t other : steps()) {
+    if (other == step || lacks_manifest(checkpoint_path(dir_, other))) remove(other);
+  }
   const fs::path folder = checkpoint_path(dir_, step);
   std::error_code error;
   fs::create_directory(folder, error);
@@ -120,13 +127,18 @@ void CheckpointDir::commit(const Checkpoint& checkpoint) {
   checkpoint.write(checkpoint_path(dir_, checkpoint.step));
   const auto before = std::exchange(saved_, checkpoint.step);
   for (const int64_t step : steps()) {
-    if (step != saved_ && step != before) remove(step);
+    if (step < saved_ && step != before) remove(step);
   }
 }
 
 void CheckpointDir::remove(int64_t step) const {
   const fs::path folder = checkpoint_path(dir_, step);
   std::error_code ignored;
+  // A link leads to another run's checkpoint.
+  if (fs::is_symlink(folder, ignored)) {
+    fs::remove(folder, ignored);
+    return;
+  }
   // It stops counting before it stops being whole.
   if (fs::remove(folder / kManifestName, ignored)) sync_folder(folder);
   for (const fs::path& path : fs::directory_iterator(folder, ignored)) {

@@ -31,7 +31,7 @@ class CheckpointDir {
 
   // Makes the empty folder into which the stages write their parts.
   void begin(int64_t step) const;
-  // Makes the checkpoint count, and removes all others but the one before.
+  // Makes the checkpoint count, and removes all earlier ones but the one before.
   void commit(const Checkpoint& checkpoint);
   void remove(int64_t step) const;
 

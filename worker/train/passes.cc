@@ -18,6 +18,10 @@ uint64_t mix(uint64_t seed, uint64_t number) {
   return bits ^ (bits >> 31);
 }
 
+at::Tensor dense(const at::Tensor& gradient) {
+  return gradient.defined() ? gradient.to_dense() : gradient;
+}
+
 const Model& with_seeding(Model& model, const std::shared_ptr<uint64_t>& pass_seed) {
   at::Generator generator = at::globalContext().defaultGenerator(model.device);
   for (size_t place = 0; place < model.kernels.size(); ++place) {
@@ -32,12 +36,13 @@ const Model& with_seeding(Model& model, const std::shared_ptr<uint64_t>& pass_se
 }  // namespace
 
 Passes::Passes(Model& model, const Cuts& cuts, const Bounds& bounds, size_t index,
-               const Settings& settings, Feed feed)
+               const Settings& settings, Variables& variables, Feed feed)
     : stage_(with_seeding(model, pass_seed_), cuts, bounds.at(index), bounds.at(index + 1)),
       is_first_(index == 0),
       is_last_(index + 2 == bounds.size()),
       batching_{.rows = settings.batch_size, .count = settings.micro_batches},
       seed_(static_cast<uint64_t>(settings.seed)),
+      variables_(variables),
       feed_(std::move(feed)) {
   for (const ValueId id : stage_.in()) {
     is_written_.push_back(!is_first_ && cuts.is_written_after(id, bounds[index] - 1));
@@ -81,9 +86,11 @@ Stack Passes::forward(int64_t micro_batch, Stack values, const BetweenSteps& bet
     if (!values[place].isTensor()) continue;
     const at::Tensor tensor = values[place].toTensor();
     if (!tensor.defined() || !tensor.requires_grad()) continue;
+    values[place] = tensor.detach();
+    // A view that was made under no_grad claims to need a gradient, and has nowhere to pass it.
+    if (!torch::autograd::impl::gradient_edge(tensor).is_valid()) continue;
     live.roots.push_back(tensor);
     places.push_back(static_cast<int64_t>(place));
-    values[place] = tensor.detach();
   }
   if (is_last_ && live.roots.empty()) {
     throw InputError("the loss depends on no parameter that needs a gradient. Look for a detach() ",
@@ -115,12 +122,8 @@ Stack Passes::backward(int64_t micro_batch, Stack gradients) {
     throw Error("the backward pass failed: ", cause.substr(0, cause.find(". Hint: ")));
   }
   gradients.clear();
-  for (const at::Tensor& leaf : live.leaves) {
-    // It may share memory with a parameter's, to which the next pass adds while this is being sent.
-    const at::Tensor& gradient = leaf.grad();
-    const bool is_shared = gradient.defined() && gradient.storage().use_count() > 1;
-    gradients.emplace_back(is_shared ? gradient.clone() : gradient);
-  }
+  variables_.separate_gradients();
+  for (const at::Tensor& leaf : live.leaves) gradients.emplace_back(dense(leaf.grad()));
   return gradients;
 }
 

@@ -16,6 +16,7 @@
 #include "worker/model/stage.h"
 #include "worker/run/executor.h"
 #include "worker/train/control.h"
+#include "worker/train/variables.h"
 
 namespace pplaunch {
 
@@ -26,7 +27,7 @@ class Passes final : public Work {
 
   // `feed` is for rank 0. The model's kernels are changed, so that they seed the generator.
   Passes(Model& model, const Cuts& cuts, const Bounds& bounds, size_t index,
-         const Settings& settings, Feed feed);
+         const Settings& settings, Variables& variables, Feed feed);
 
   void begin_step(int64_t step);
   // On rank 0, once the step's micro-batches are collected: their losses' mean, weighted by rows.
@@ -53,6 +54,7 @@ class Passes final : public Work {
   std::vector<bool> is_written_;  // by the stage's inputs
   Batching batching_;
   uint64_t seed_;
+  Variables& variables_;
   Feed feed_;
   int64_t step_ = 0;
   double loss_ = 0;

@@ -1,5 +1,7 @@
 #include "worker/train/trainable.h"
 
+#include <ranges>
+
 #include "worker/base/error.h"
 #include "worker/graph/cuts.h"
 
@@ -14,19 +16,14 @@ bool is_floating(const Shape& shape) {
   return c10::isFloatingType(scalar_type(*shape.dtype));
 }
 
-bool normalises(const Step& step, std::string_view over) {
-  return step.op.find(cat(over, "_norm")) != std::string::npos;
-}
-
-std::vector<ValueId> buffers_of(const Model& model, const Step& step) {
-  std::vector<ValueId> buffers;
-  for (const ValueId id : step.inputs) {
+// Without running statistics, batch norm writes to nothing, whatever its mode.
+bool is_stateless_batch_norm(const Model& model, const Step& step) {
+  const auto is_buffer = [&](ValueId id) {
     const auto weight = std::ranges::find(model.weights, id, &Weight::value);
-    if (weight != model.weights.end() && weight->role >= Weight::Role::kBuffer) {
-      buffers.push_back(id);
-    }
-  }
-  return buffers;
+    return weight != model.weights.end() && weight->role >= Weight::Role::kBuffer;
+  };
+  return step.op.find("batch_norm") != std::string::npos &&
+         std::ranges::none_of(step.inputs, is_buffer);
 }
 
 void check_loss(const Model& model, const std::string& path) {
@@ -40,10 +37,22 @@ void check_loss(const Model& model, const std::string& path) {
                    ", and must be a scalar loss. ", kRemedy);
 }
 
+bool overlap(const Graph& graph, const Weight& one, const Weight& other) {
+  const auto end = [&](const Weight& weight) {
+    return weight.first_byte + graph.blocks[*graph.values[weight.value].block];
+  };
+  return std::max(one.first_byte, other.first_byte) < std::min(end(one), end(other));
+}
+
+bool are_tied(const Weight& one, const Weight& other) {
+  return one.first_byte == other.first_byte && one.role == other.role && one.shape == other.shape &&
+         one.strides == other.strides;
+}
+
 // Tied names are one tensor. Anything else that shares a parameter's memory would not follow it.
 void check_parameters(const Model& model, const std::string& path) {
   const Graph& graph = model.graph;
-  std::map<size_t, const Weight*> trained;
+  std::multimap<std::string_view, const Weight*> trained;  // by record
   for (const Weight& weight : model.weights) {
     const Value& value = graph.values[weight.value];
     if (weight.role != Weight::Role::kTrained || graph.blocks[*value.block] == 0) continue;
@@ -52,21 +61,20 @@ void check_parameters(const Model& model, const std::string& path) {
                        ", and only real floating-point ones can be trained. Freeze it, or store ",
                        "it with torch.view_as_real.");
     }
-    trained.try_emplace(*value.block, &weight);
+    trained.emplace(weight.record, &weight);
   }
   if (trained.empty()) {
     throw InputError(path, " has no parameter that needs a gradient. Call requires_grad_() on ",
                      "those to train, and export the model again.");
   }
   for (const Weight& weight : model.weights) {
-    const auto found = trained.find(*graph.values[weight.value].block);
-    if (found == trained.end()) continue;
-    const Weight& other = *found->second;
-    if (weight.role == other.role && weight.shape == other.shape && weight.strides == other.strides)
-      continue;
-    throw InputError(graph.values[weight.value].name, " shares its memory with the parameter ",
-                     graph.values[other.value].name, ", but is another tensor. Use that parameter ",
-                     "in both places, or give each its own memory with clone().");
+    const auto [first, last] = trained.equal_range(weight.record);
+    for (const auto& [record, other] : std::ranges::subrange(first, last)) {
+      if (!overlap(graph, weight, *other) || are_tied(weight, *other)) continue;
+      throw InputError(graph.values[weight.value].name, " shares its memory with the parameter ",
+                       graph.values[other->value].name, ", but is another tensor. Use that ",
+                       "parameter in both places, or give each its own memory with clone().");
+    }
   }
 }
 
@@ -85,23 +93,17 @@ void check_trainable(const Model& model, const std::string& path) {
   check_parameters(model, path);
 }
 
-void ready_for_training(Model& model) {
+void keep_only_loss(Model& model) {
   model.graph.outputs.resize(1);
-  // In training mode these update their running statistics. In any other, this only costs cuts.
-  for (Step& step : model.graph.steps) {
-    if (!normalises(step, "batch") && !normalises(step, "instance")) continue;
-    for (const ValueId id : buffers_of(model, step)) step.writes.push_back(id);
-  }
 }
 
 std::string how_rows_mix(const Model& model) {
   const Graph& graph = model.graph;
   for (const Step& step : graph.steps) {
-    if (normalises(step, "batch") && buffers_of(model, step).empty()) {
+    if (is_stateless_batch_norm(model, step)) {
       return cat(step.module.empty() ? "the model" : step.module, " normalises over the batch");
     }
   }
-  // Batch norm in training mode shows here, since it counts its batches.
   const auto state = Cuts(graph).state();
   return state ? cat("the model updates ", graph.values[*state].name, " as it runs") : "";
 }

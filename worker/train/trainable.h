@@ -10,9 +10,8 @@ namespace pplaunch {
 // Throws InputError, with the remedy, for a model that cannot be trained.
 void check_trainable(const Model& model, const std::string& path);
 
-// Keeps the loss as the only output, and records the writes that schemas do not declare. Every rank
-// calls it, before it makes the model's Cuts.
-void ready_for_training(Model& model);
+// Drops the other outputs. Every rank calls it, before it makes the model's Cuts.
+void keep_only_loss(Model& model);
 
 // How the model makes one row's result depend on the others. Empty if nothing shows that it does.
 std::string how_rows_mix(const Model& model);

@@ -27,7 +27,8 @@ class Trainer {
     const Cuts cuts(model.graph);
     variables_.emplace(model, cuts, plan.bounds, rank, settings_);
     if (settings_.done > 0) restore(*variables_, checkpoint_path(dir, settings_.done));
-    passes_.emplace(model, cuts, plan.bounds, rank.index(), settings_, std::move(feed));
+    passes_.emplace(model, cuts, plan.bounds, rank.index(), settings_, *variables_,
+                    std::move(feed));
   }
 
   const Variables& variables() const { return *variables_; }
@@ -145,12 +146,11 @@ std::pair<Batches, Bounds> divide_and_cut(const Rank& rank, const Model& model, 
 
 int lead(Rank& rank) {
   const Options& options = rank.options;
-  if (options.output && !options.plan_only) const AtomicFile probe(*options.output);
   const Gpus gpus = rank.device.gather(rank.ring());
   Model model = load_model(options.model, rank.device.torch());
   check_trainable(model, options.model);
   const std::string mixes_rows = how_rows_mix(model);
-  ready_for_training(model);
+  keep_only_loss(model);
   const Inputs inputs(model, options.input);
   auto [batches, bounds] = divide_and_cut(rank, model, gpus, inputs, mixes_rows);
   if (options.plan_only) {
@@ -160,6 +160,8 @@ int lead(Rank& rank) {
 
   if (!options.input) print_notes({"training on the model's stored example: add --input FILE"});
   Leader leader(options, model.identity, std::move(batches), rank.job.is_restart);
+  // Only now, since the file may lie in the folder for checkpoints.
+  if (options.output) const AtomicFile probe(*options.output);
   print_notes(leader.notes());
   const Plan plan{std::move(bounds), gpus, leader.settings().to_text()};
   send_plan(rank, model, plan);
@@ -181,7 +183,7 @@ int lead(Rank& rank) {
 
 int follow(Rank& rank) {
   auto [model, plan] = receive_plan(rank);
-  ready_for_training(model);
+  keep_only_loss(model);
   Trainer trainer(rank, std::move(model), plan, nullptr, nullptr);
   const int stop_signal = trainer.run();
   pass_end(rank, serve_weights(rank, trainer.variables()));

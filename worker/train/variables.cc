@@ -96,6 +96,15 @@ at::Tensor Variables::receive(Ring& ring) const {
   return tensor.defined() ? tensor.to(rank_.device.torch()) : tensor;
 }
 
+void Variables::separate_gradients() {
+  for (const Variable& variable : all_) {
+    if (!variable.tensor.defined() || !variable.tensor.grad().defined()) continue;
+    at::Tensor& gradient = variable.tensor.mutable_grad();
+    if (gradient.layout() != at::kStrided) gradient = gradient.to_dense();
+    if (gradient.storage().use_count() > 1) gradient = gradient.clone();
+  }
+}
+
 double Variables::sum_gradients() {
   const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> norms;

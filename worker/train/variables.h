@@ -36,6 +36,10 @@ class Variables {
   const std::vector<Variable>& all() const { return all_; }
   bool owns(const Variable& variable) const { return variable.arc.owner == rank_.index(); }
 
+  // After each backward pass. Autograd may have left a gradient sparse, or in the memory of another
+  // parameter's or of one that is to be sent, where the next pass would add to both.
+  void separate_gradients();
+
   // Every rank calls these two in each step. The first brings tied gradients to their owners, and
   // returns the sum of the squares of those that this stage owns.
   double sum_gradients();

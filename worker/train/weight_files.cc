@@ -1,5 +1,10 @@
 #include "worker/train/weight_files.h"
 
+#include <cmath>
+
+#include <ATen/ops/linalg_vector_norm.h>
+
+#include "worker/base/error.h"
 #include "worker/data/safetensors_writer.h"
 
 namespace pplaunch {
@@ -19,6 +24,15 @@ Buffer host_bytes(const at::Tensor& tensor) {
   return bytes_of(tensor.detach().cpu().contiguous(), tensor.nbytes());
 }
 
+// The next loss would show an update that overflowed, but a file may come first.
+void check_finite(const Variable& variable, const at::Tensor& tensor) {
+  if (variable.is_trained &&
+      !std::isfinite(at::linalg_vector_norm(tensor.detach(), INFINITY).item().toDouble())) {
+    throw Error("the weight ", variable.name, " is not finite after the update. Lower --lr, or ",
+                "export the model with --dtype float32.");
+  }
+}
+
 at::Tensor fetch(Rank& rank, const Variables& variables, size_t index) {
   const Variable& variable = variables.all()[index];
   if (variable.tensor.defined()) return variable.tensor;
@@ -31,7 +45,9 @@ at::Tensor fetch(Rank& rank, const Variables& variables, size_t index) {
 Part save_part(const Variables& variables, const std::filesystem::path& path) {
   Named named;
   for (const Variable& variable : variables.all()) {
-    if (variables.owns(variable)) add_tensors(variable, named);
+    if (!variables.owns(variable)) continue;
+    check_finite(variable, variable.tensor);
+    add_tensors(variable, named);
   }
   std::vector<StoredTensor> index;
   for (const auto& [name, tensor] : named) index.push_back({name, shape_of(tensor)});
@@ -78,8 +94,11 @@ void write_weights(Rank& rank, const Variables& variables, const std::vector<Sta
   SafetensorsWriter file(rank.options.output.value(), "output", index);
   for (size_t i = 0; i < entries.size(); ++i) {
     const auto variable = changed.find(entries[i].value);
-    file.write(i, host_bytes(variable != changed.end() ? fetch(rank, variables, variable->second)
-                                                       : entries[i].load().toTensor()));
+    const bool has_changed = variable != changed.end();
+    const at::Tensor tensor =
+        has_changed ? fetch(rank, variables, variable->second) : entries[i].load().toTensor();
+    if (has_changed) check_finite(variables.all()[variable->second], tensor);
+    file.write(i, host_bytes(tensor));
   }
   file.commit();
 }

@@ -9,6 +9,7 @@
 
 // ATen/autocast_mode.h would bring in every operator's header, and double the time to compile.
 namespace at::autocast {
+TORCH_API void clear_cache();
 TORCH_API bool is_autocast_enabled(at::DeviceType device_type);
 TORCH_API void set_autocast_enabled(at::DeviceType device_type, bool enabled);
 TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
@@ -146,6 +147,22 @@ std::vector<Parameter> match_parameters(const c10::FunctionSchema& schema, const
   return parameters;
 }
 
+// The schemas of batch and instance norm do not declare that training writes these.
+std::vector<ValueId> updated_statistics(const c10::FunctionSchema& schema,
+                                        const std::vector<Parameter>& parameters) {
+  std::vector<ValueId> statistics;
+  bool trains = false;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const std::string& name = schema.arguments()[i].name();
+    const Operand& operand = parameters[i].operand;
+    if (name == "running_mean" || name == "running_var") collect_values(operand, statistics);
+    if (name == "training" || name == "use_input_stats") {
+      trains = !operand.constant.isBool() || operand.constant.toBool();
+    }
+  }
+  return trains ? statistics : std::vector<ValueId>();
+}
+
 Kernel operator_kernel(const c10::OperatorHandle& op, std::vector<Parameter> parameters,
                        std::vector<bool> kept) {
   return [op, parameters = std::move(parameters), kept = std::move(kept)](Stack& stack) {
@@ -254,6 +271,7 @@ Kernel bind_call(const Json& node, const FindValue& find, const std::vector<bool
     if (values[i].empty()) ready = build(operand, type, repeat, unused);
   }
   describe_effects(op->schema(), values, step.outputs, model.graph, step);
+  for (const ValueId id : updated_statistics(op->schema(), parameters)) step.writes.push_back(id);
   return operator_kernel(*op, std::move(parameters), kept);
 }
 
@@ -266,6 +284,8 @@ Kernel with_autocast(Kernel kernel, const DType* dtype, c10::DeviceType device) 
                               before = autocast::get_autocast_dtype(device)] {
           autocast::set_autocast_enabled(device, enabled);
           autocast::set_autocast_dtype(device, before);
+          // It holds a cast of each parameter, which would outlast the optimizer's update.
+          autocast::clear_cache();
         });
     autocast::set_autocast_enabled(device, true);
     autocast::set_autocast_dtype(device, type);

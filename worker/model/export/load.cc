@@ -216,7 +216,11 @@ class Loader {
     if (is_new) graph.blocks.push_back(bytes);
     const ValueId id = graph.add({.stored = true, .name = name, .block = block->second});
     shapes_->tensors[id] = *declared;
-    model_.weights.push_back({.value = id, .shape = shape, .strides = strides});
+    model_.weights.push_back({.value = id,
+                              .shape = shape,
+                              .strides = strides,
+                              .record = record,
+                              .first_byte = static_cast<uint64_t>(offset) * shape.dtype->bytes});
     model_.stored[id] = [=, archive = archive_, where = record] {
       return tensor_over(archive->map(where), shape, strides, offset);
     };
