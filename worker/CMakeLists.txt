@@ -81,6 +81,7 @@ add_library(worker STATIC
   model/export/call.cc
   model/export/flatten.cc
   model/export/load.cc
+  model/fixed_matrix.cc
   model/fixed_weights.cc
   model/model.cc
   model/operators.cc

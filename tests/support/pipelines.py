@@ -135,13 +135,13 @@ def worker_ids(job, count):
     return wait_until(started, lambda: f"{count} workers:\n{job.stderr}")
 
 
-def peak_memory(*args):
+def peak_memory(*args, env=None):
     """The most bytes that any one process of the job had resident."""
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    job = run_pplaunch(*args, wrapper=(sys.executable, "-c", measure))
+    job = run_pplaunch(*args, wrapper=(sys.executable, "-c", measure), env=env)
     assert job.returncode == 0, job.stderr
     return int(job.stdout.split()[-1]) * 1024
 

@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <random>
 
@@ -61,6 +63,19 @@ TEST_CASE("buffers that are in use at once never overlap") {
   }
 }
 
+TEST_CASE("no memory is spare under ulimit -v or -d") {
+  const ScratchFolder root;
+  root.write("proc/meminfo", "MemTotal:  1000 kB\nMemAvailable:  1000 kB\n");
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    REQUIRE(can_spare(1, root.path()));
+    const rlimit none{RLIM_INFINITY, RLIM_INFINITY};
+    const rlimit vast{RLIM_INFINITY / 2, RLIM_INFINITY};
+    REQUIRE(::setrlimit(resource, &vast) == 0);
+    CHECK_FALSE(can_spare(1, root.path()));
+    REQUIRE(::setrlimit(resource, &none) == 0);
+  }
+}
+
 TEST_CASE("memory is spare while half of the node's, and of each cgroup's, stays free") {
   const ScratchFolder root;
   CHECK_FALSE(can_spare(1, root.path()));
@@ -74,13 +89,22 @@ TEST_CASE("memory is spare while half of the node's, and of each cgroup's, stays
     root.write("sys/fs/cgroup/job/memory.max", "10000\n");
     root.write("sys/fs/cgroup/job/memory.stat", "anon 4000\nfile 6000\n");
   }
+  SECTION("version 2, with a soft limit and files in /dev/shm") {
+    root.write("proc/self/cgroup", "0::/job\n");
+    root.write("sys/fs/cgroup/job/memory.max", "max\n");
+    root.write("sys/fs/cgroup/job/memory.high", "10000\n");
+    root.write("sys/fs/cgroup/job/memory.stat", "anon 1000\nfile 6000\nshmem 3000\n");
+  }
   SECTION("version 1") {
     root.write("proc/self/cgroup", "5:memory:/job\n4:cpu,cpuacct:/other\n");
     root.write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "10000\n");
-    root.write("sys/fs/cgroup/memory/job/memory.stat", "cache 6000\nrss 1\ntotal_rss 4000\n");
+    root.write("sys/fs/cgroup/memory/job/memory.stat",
+               "cache 6000\nrss 1\nshmem 1\ntotal_rss 3000\ntotal_shmem 1000\n");
   }
   CHECK(can_spare(1000, root.path()));
   CHECK_FALSE(can_spare(1001, root.path()));
+  root.write("proc/sys/vm/overcommit_memory", "2\n");
+  CHECK_FALSE(can_spare(1, root.path()));
 }
 
 }  // namespace pplaunch

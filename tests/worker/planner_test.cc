@@ -141,9 +141,8 @@ TEST_CASE("a GPU with little free memory gets a small stage") {
 TEST_CASE("a model that does not fit is told how many GPUs would do, and they do") {
   const Graph graph = chain(std::vector(10, kMegabyte));
   for (const size_t stages : {1, 2, 3}) {
-    CHECK(refusal_says("4 GPUs with room for 3.50 MB", [&] {
-      plan(graph, stages, {std::vector(stages, 3.5e6), 3.5e6});
-    }));
+    CHECK(refusal_says("4 GPUs with room for 3.50 MB",
+                       [&] { plan(graph, stages, {std::vector(stages, 3.5e6), 3.5e6}); }));
   }
   CHECK(plan(graph, 4, {std::vector(4, 3.5e6), 3.5e6}).size() == 5);
   CHECK(refusal_says("No number of GPUs", [&] { plan(graph, 2, {{0.9e6, 0.9e6}, 0.9e6}); }));

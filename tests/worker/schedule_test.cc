@@ -16,6 +16,7 @@ constexpr int64_t kMost = 16;
 
 std::string text_of(const Schedule& schedule) {
   std::vector<std::string> words;
+  words.reserve(schedule.size());
   for (int64_t i = 0; i < schedule.size(); ++i) {
     words.push_back(cat("FBC"[static_cast<int>(schedule[i].kind)], schedule[i].micro_batch));
   }

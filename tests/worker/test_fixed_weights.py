@@ -1,4 +1,4 @@
-"""Packed matrices and released tables change memory and speed, but no result."""
+"""Quicker products and released tables change memory and speed, but no result."""
 
 import contextlib
 import re
@@ -20,7 +20,13 @@ from support.pipelines import (
 from torch import nn
 
 WIDTH = 400  # A square matrix of this width is just large enough to be packed.
-needs_mkl = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+HAS = {"packed": torch.backends.mkl.is_available(), "onednn": torch.backends.mkldnn.is_available()}
+
+
+def using(method):
+    if not HAS.get(method, True):
+        pytest.skip(f"this torch cannot multiply by the method {method}")
+    return {"PPLAUNCH_WORKER_MATMUL": method}
 
 
 def weight(*sizes):
@@ -58,14 +64,15 @@ class Products(nn.Module):
         )
 
 
+@pytest.mark.parametrize("method", HAS)
 @pytest.mark.parametrize(("form", "threads"), [("export", "1"), ("trace", "2")])
-def test_every_form_of_product_equals_eager(form, threads, tmp_path):
+def test_every_form_of_product_equals_eager(form, threads, method, tmp_path):
     model = Products()
     path = save_model(model, {"x": torch.randn(2, 3, WIDTH)}, tmp_path / "model.pt", form)
     # Twelve micro-batches of two rows, then four of one.
     inputs = {"x": torch.randn(28, 3, WIDTH)}
-    options = ("--micro-batches", 16)
-    check_against_eager(model, path, inputs, 2, *options, env={"OMP_NUM_THREADS": threads})
+    env = using(method) | {"OMP_NUM_THREADS": threads}
+    check_against_eager(model, path, inputs, 2, "--micro-batches", 16, env=env)
 
 
 class Rounded(Blocks):
@@ -92,6 +99,33 @@ def test_a_product_under_autocast_or_by_a_changing_buffer_is_left_alone(kind, tm
     check_against_eager(model, path, {"x": torch.eye(32, WIDTH)}, 1, "--micro-batches", 16)
 
 
+class Restored(nn.Module):
+    """Loading it doubles the weights where they lie."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.randn(11_000, WIDTH)
+        self.matrix = torch.randn(WIDTH, WIDTH) / WIDTH
+
+    @torch.jit.export
+    def __getstate__(self):
+        return self.table / 2, self.matrix / 2, self.training
+
+    @torch.jit.export
+    def __setstate__(self, state: tuple[torch.Tensor, torch.Tensor, bool]):
+        self.table, self.matrix, self.training = state[0].mul_(2), state[1].mul_(2), state[2]
+
+    def forward(self, ids):
+        return torch.embedding(self.table, ids) @ self.matrix
+
+
+def test_weights_that_loading_has_changed_stay_changed(tmp_path):
+    model = Restored()
+    path = save_model(model, None, tmp_path / "model.pt", "script")
+    inputs = {"ids": torch.arange(32)}
+    check_against_eager(model, path, inputs, 1, "--micro-batches", 16, env=using("packed"))
+
+
 def resident(pid, kind):
     with contextlib.suppress(OSError):
         return 1024 * int(
@@ -99,29 +133,38 @@ def resident(pid, kind):
         )
 
 
-@needs_mkl
-def test_a_packed_matrix_takes_the_place_of_the_mapped_one(tmp_path):
-    width = 5000
-    size = 4 * width * width
-    model = Blocks(1, width)
-    path = save_model(model, {"x": torch.randn(2, width)}, tmp_path / "model.pt")
-    given = save_inputs({"x": torch.zeros(2000, width)}, tmp_path / "in")
-    with background_pplaunch(path, "--input", given, "--micro-batches", 1000) as job:
+LARGE = 5000
+LARGE_BYTES = 4 * LARGE * LARGE
+
+
+@pytest.fixture
+def large(tmp_path):
+    path = save_model(Blocks(1, LARGE), {"x": torch.randn(2, LARGE)}, tmp_path / "model.pt")
+    yield path
+    path.unlink()
+
+
+def test_a_packed_matrix_takes_the_place_of_the_mapped_one(large, tmp_path):
+    given = save_inputs({"x": torch.zeros(2000, LARGE)}, tmp_path / "in")
+    arguments = (large, "--input", given, "--micro-batches", 1000)
+    with background_pplaunch(*arguments, env=using("packed")) as job:
         (rank,) = worker_ids(job, 1)
         wait_until(
-            lambda: resident(rank, "Anon") > size > resident(rank, "File"), "the weight to move"
+            lambda: resident(rank, "Anon") > LARGE_BYTES > resident(rank, "File"),
+            "the weight to move",
         )
 
-    def peak(micro_batches):
-        given = save_inputs({"x": torch.zeros(24, width)}, tmp_path / "in")
-        return peak_memory(path, "--input", given, "--micro-batches", micro_batches)
 
-    assert peak(12) - peak(1) < size / 3
-    assert_refused(
-        run_model(path, 1, env={"PPLAUNCH_WORKER_PACK": "no"}),
-        "PPLAUNCH_WORKER_PACK must be 0 or 1",
-    )
-    path.unlink()
+def test_this_processors_method_never_holds_a_matrix_twice(large, tmp_path):
+    given = save_inputs({"x": torch.zeros(24, LARGE)}, tmp_path / "in")
+    arguments = (large, "--input", given, "--micro-batches")
+    plain = peak_memory(*arguments, 1, env=using("torch"))
+    assert peak_memory(*arguments, 12) - plain < LARGE_BYTES / 3
+
+
+def test_an_unknown_method_is_refused(tmp_path):
+    path = save_model(Blocks(), {"x": torch.ones(2, 16)}, tmp_path / "model.pt")
+    assert_refused(run_model(path, 1, env=using("quick")), "must be torch, packed or onednn")
 
 
 class LookedUp(nn.Module):

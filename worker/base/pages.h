@@ -13,7 +13,8 @@ namespace pplaunch {
 Buffer allocate_pages(size_t size, size_t filled);
 
 // Whether half of the node's memory, and half of every cgroup's limit, would be left after taking
-// this much. Cached files count as free. `root` is where /proc and /sys are found.
+// this much. Cached files count as free. Under a limit on addresses, nothing is spare. `root` is
+// where /proc and /sys are found.
 bool can_spare(size_t bytes, const std::string& root = "/");
 
 }  // namespace pplaunch

@@ -31,9 +31,9 @@ void* Pool::take(size_t size) {
   const size_t most_used = std::max(most_used_, used_ + capacity);
   Buffer block;
   // The one given back last is the likeliest to be in a cache.
-  auto found = idle_.upper_bound({capacity, returns_});
-  if (found != idle_.begin() && (--found)->first.first == capacity) {
-    block = std::move(idle_.extract(found).mapped());
+  const auto after = idle_.upper_bound({capacity, returns_});
+  if (after != idle_.begin() && std::prev(after)->first.first == capacity) {
+    block = std::move(idle_.extract(std::prev(after)).mapped());
   } else {
     release_idle(most_used - capacity + std::max(kLeastSpare, most_used / 8));
     try {

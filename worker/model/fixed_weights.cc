@@ -4,15 +4,10 @@
 #include <climits>
 #include <ctime>
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <c10/core/InferenceMode.h>
 
-#include "worker/base/environment.h"
-#include "worker/base/error.h"
 #include "worker/base/file.h"
-#include "worker/base/pages.h"
-#include "worker/model/packed_matrix.h"
 
 namespace pplaunch {
 namespace {
@@ -20,8 +15,6 @@ namespace {
 // A smaller matrix stays in the core's cache, and a smaller table is not worth a system call.
 constexpr size_t kSmallestMatrix = 512 << 10;
 constexpr size_t kSmallestTable = 16 << 20;
-// Packing costs about what it saves in this many products, so a short run never pays for it.
-constexpr int kProductsBeforePacking = 8;
 // Mapping a table's rows again may take one part in this many of the stage's time.
 constexpr int kLookupShare = 50;
 
@@ -39,14 +32,6 @@ constexpr std::array<Product, 4> kProducts{{{"aten::linear", 0, 1, 2, true, true
                                             {"aten::matmul", 0, 1, 2, false, true},
                                             {"aten::mm", 0, 1, 2, false, false},
                                             {"aten::addmm", 1, 2, 0, false, false}}};
-
-bool packing_is_allowed() {
-  const std::string setting = variable("PPLAUNCH_WORKER_PACK").value_or("1");
-  if (setting != "0" && setting != "1") {
-    throw InputError("PPLAUNCH_WORKER_PACK must be 0 or 1, but is ", setting, ".");
-  }
-  return setting == "1" && PackedMatrix::is_available();
-}
 
 bool is_plain_float(const c10::IValue& value) {
   if (!value.isTensor()) return false;
@@ -81,69 +66,24 @@ bool is_plain_product(const Kernel& kernel, const Product& product, Stack stack)
          *stack[0].toTensor().const_data_ptr<float>() == kLeft * kWeight + (has_bias ? kBias : 0);
 }
 
+bool is_dense_matrix(const c10::IValue& value) {
+  if (!is_plain_float(value)) return false;
+  const at::Tensor& weight = value.toTensor();
+  return weight.dim() == 2 && weight.is_non_overlapping_and_dense() && weight.numel() <= INT_MAX;
+}
+
+std::optional<at::Tensor> multiply(FixedMatrix& matrix, const Product& product,
+                                   const Stack& stack) {
+  const bool has_bias = product.bias < stack.size() && !stack[product.bias].isNone();
+  if (!is_plain_float(stack[product.left]) || (has_bias && !is_plain_float(stack[product.bias]))) {
+    return std::nullopt;
+  }
+  const at::Tensor& left = stack[product.left].toTensor();
+  if (left.dim() < 2 || (left.dim() > 2 && !product.takes_any_rank)) return std::nullopt;
+  return matrix.multiply(left, has_bias ? stack[product.bias].toTensor() : at::Tensor());
+}
+
 }  // namespace
-
-class FixedWeights::Matrix {
- public:
-  Matrix(const at::Tensor& weight, bool transposes, Buffer mapping, bool is_looked_up)
-      : mapping_(std::move(mapping)),
-        is_looked_up_(is_looked_up),
-        view_{weight.const_data_ptr<float>(), static_cast<int>(weight.size(transposes ? 1 : 0)),
-              static_cast<int>(weight.size(transposes ? 0 : 1)),
-              weight.is_contiguous() == transposes} {}
-
-  static bool can_hold(const c10::IValue& value) {
-    if (!is_plain_float(value)) return false;
-    const at::Tensor& weight = value.toTensor();
-    return weight.dim() == 2 && weight.is_non_overlapping_and_dense() && weight.numel() <= INT_MAX;
-  }
-
-  // False where the ordinary kernel is to do it, which also words any error.
-  bool multiply(const Product& product, Stack& stack) {
-    if (!is_plain_float(stack[product.left])) return false;
-    const at::Tensor& left = stack[product.left].toTensor();
-    if (left.dim() < 2 || (left.dim() > 2 && !product.takes_any_rank)) return false;
-    const int64_t rows = left.numel() / view_.inner;
-    if (left.size(-1) != view_.inner || rows == 0 || rows > INT_MAX / view_.columns) return false;
-    const float* bias = nullptr;
-    if (product.bias < stack.size() && !stack[product.bias].isNone()) {
-      if (!is_plain_float(stack[product.bias])) return false;
-      const at::Tensor& given = stack[product.bias].toTensor();
-      if (given.dim() != 1 || given.size(0) != view_.columns || !given.is_contiguous())
-        return false;
-      bias = given.const_data_ptr<float>();
-    }
-    // One row reads the weight once and in order, whatever its layout.
-    if (rows > 1 && products_++ == kProductsBeforePacking) pack();
-    if (!packed_) return false;
-
-    Sizes sizes = left.sizes().vec();
-    sizes.back() = view_.columns;
-    const at::Tensor result = at::empty(sizes, at::kFloat);
-    packed_->multiply(left.contiguous().const_data_ptr<float>(), static_cast<int>(rows), bias,
-                      result.mutable_data_ptr<float>());
-    stack = {result};
-    if (is_looked_up_) drop_pages(mapping_);
-    return true;
-  }
-
- private:
-  // The kernel can take back a file's pages, but not a copy's.
-  void pack() {
-    if (!can_spare(sizeof(float) * static_cast<size_t>(view_.inner * view_.columns))) return;
-    try {
-      packed_.emplace(view_, [&] { drop_pages(mapping_); });
-    } catch (const std::bad_alloc&) {
-      packed_.reset();  // `ulimit -v` allows no copy, and the file serves as before
-    }
-  }
-
-  Buffer mapping_;
-  bool is_looked_up_;  // as a tied embedding is, which maps its pages again
-  MatrixView view_;
-  int64_t products_ = 0;
-  std::optional<PackedMatrix> packed_;
-};
 
 // Otherwise a stage would grow with its input, until it had seen every row of its tables.
 class FixedWeights::Lookups {
@@ -163,8 +103,9 @@ class FixedWeights::Lookups {
 
 FixedWeights::FixedWeights(const Model& model, const Cuts& cuts, size_t begin, size_t end)
     : graph_(model.graph),
-      applies_(model.device.is_cpu() && c10::InferenceMode::is_enabled() && !cuts.state()),
-      may_pack_(packing_is_allowed()),
+      applies_(model.device.is_cpu() && c10::InferenceMode::is_enabled() && !cuts.state() &&
+               model.weights_are_as_stored),
+      matmul_(choose_matmul()),
       lookups_(std::make_shared<Lookups>()) {
   for (size_t i = begin; i < end; ++i) {
     for (const ValueId id : graph_.steps[i].inputs) {
@@ -188,8 +129,8 @@ Kernel FixedWeights::improve(const Step& step, Kernel kernel, const Stack& slots
   }
 
   const auto* product = std::ranges::find(kProducts, step.op, &Product::op);
-  if (!may_pack_ || product == kProducts.end() || step.inputs.size() <= product->weight ||
-      step.outputs.size() != 1) {
+  if (matmul_ == Matmul::kTorch || product == kProducts.end() ||
+      step.inputs.size() <= product->weight || step.outputs.size() != 1) {
     return kernel;
   }
   Stack operands;
@@ -199,18 +140,20 @@ Kernel FixedWeights::improve(const Step& step, Kernel kernel, const Stack& slots
   }
   const c10::IValue& weight = operands[product->weight];
   const auto mapping = mapping_of(weight, kSmallestMatrix);
-  if (!mapping || !Matrix::can_hold(weight) || !is_plain_product(kernel, *product, operands)) {
+  if (!mapping || !is_dense_matrix(weight) || !is_plain_product(kernel, *product, operands)) {
     return kernel;
   }
   const ValueId id = step.inputs[product->weight];
   const auto& block = graph_.values[id].block;
   auto& matrix = matrices_[{id, product->transposes}];
   if (!matrix) {
-    matrix = std::make_shared<Matrix>(weight.toTensor(), product->transposes, *mapping,
-                                      block && looked_up_.contains(*block));
+    matrix = std::make_shared<FixedMatrix>(matmul_, weight.toTensor(), product->transposes,
+                                           *mapping, block && looked_up_.contains(*block));
   }
   return [kernel = std::move(kernel), matrix, product](Stack& stack) {
-    if (!matrix->multiply(*product, stack)) kernel(stack);
+    const auto result = multiply(*matrix, *product, stack);
+    if (!result) return kernel(stack);
+    stack = {*result};
   };
 }
 

@@ -1,5 +1,5 @@
-// What a stage on a CPU can do with large mapped weights that never change: pack the matrices that
-// it keeps multiplying by, and hold no more of a table than its last lookup touched.
+// What a stage on a CPU can do with large mapped weights that never change: multiply by them
+// more quickly, and hold no more of a table than its last lookup touched.
 #pragma once
 
 #include <map>
@@ -7,6 +7,7 @@
 #include <set>
 
 #include "worker/graph/cuts.h"
+#include "worker/model/fixed_matrix.h"
 #include "worker/model/model.h"
 
 namespace pplaunch {
@@ -22,17 +23,16 @@ class FixedWeights {
   Kernel improve(const Step& step, Kernel kernel, const Stack& slots);
 
  private:
-  class Matrix;
   class Lookups;
 
   const Graph& graph_;
   bool applies_;
-  bool may_pack_;
+  Matmul matmul_;
   // Blocks, by how the stage uses them.
   std::set<size_t> looked_up_;
   std::set<size_t> read_whole_;
   // By weight, and by whether its rows are the columns of the product.
-  std::map<std::pair<ValueId, bool>, std::shared_ptr<Matrix>> matrices_;
+  std::map<std::pair<ValueId, bool>, std::shared_ptr<FixedMatrix>> matrices_;
   std::shared_ptr<Lookups> lookups_;
 };
 

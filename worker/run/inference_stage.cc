@@ -5,7 +5,7 @@
 namespace pplaunch {
 
 InferenceStage::InferenceStage(const Model& model, const Cuts& cuts, const Bounds& bounds,
-                             size_t index)
+                               size_t index)
     : stage_(model, cuts, bounds.at(index), bounds.at(index + 1)),
       is_last_(index + 2 == bounds.size()),
       has_state_(cuts.state().has_value()),

@@ -74,8 +74,12 @@ Model import(const std::shared_ptr<Archive>& archive, c10::Device device,
              MissingOperators& missing) {
   jit::populate_upgraders_graph_map();
   const auto sources = std::make_shared<Sources>(archive);
+  bool sets_state = false;
   PickleReader pickles(*archive, [&](const c10::QualifiedName& name) {
-    return c10::StrongTypePtr(sources->unit, sources->importer.loadType(name));
+    const c10::TypePtr type = sources->importer.loadType(name);
+    const auto* kind = type ? type->castRaw<c10::ClassType>() : nullptr;
+    sets_state = sets_state || (kind != nullptr && kind->findMethod("__setstate__") != nullptr);
+    return c10::StrongTypePtr(sources->unit, type);
   });
   sources->constants = pickles.read("constants").toTupleRef().elements().vec();
   const IValue module = pickles.read("data");
@@ -83,7 +87,7 @@ Model import(const std::shared_ptr<Archive>& archive, c10::Device device,
 
   const InlinedModule inlined = inline_module(module, example);
   for (const auto& weight : inlined.weights) pickles.check(weight.tensor);
-  Model model{.device = device, .format = "TorchScript"};
+  Model model{.device = device, .weights_are_as_stored = !sets_state, .format = "TorchScript"};
   const std::set<size_t> endless = lower_module(inlined, model, missing);
   set_example(example, model);
   model.infer = [endless](const Model& self, const Arguments& arguments) {
