@@ -15,7 +15,7 @@ def bundled(name: str) -> Path:
 
 
 def output_of(*args: object, folder: Path) -> str:
-    env = {"HF_HOME": folder, "HF_HUB_OFFLINE": 1}
+    env = {"HF_HOME": folder, "HF_HUB_OFFLINE": 1, "PYTHONPATH": SCRIPTS / "settled_exit"}
     result = run_pplaunch(*args, env=env, cwd=folder, timeout=600)
     assert result.returncode == 0, result.stderr
     return result.stdout
