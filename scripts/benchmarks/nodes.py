@@ -29,6 +29,8 @@ def one_job(agents: int, seconds: int) -> dict[str, float]:
 def meeting(rounds: int) -> Iterator[Measure]:
     """For each agent, so that the ratios between sizes are 1 where the growth is linear."""
     jobs = [{size: one_job(size, 0) for size in SIZES} for _ in range(rounds)]
+    if lost := sum(int(figures["lost"]) for job in jobs for figures in job.values()):
+        raise RuntimeError(f"{lost} agents ended before they had met, so the times mean nothing")
     for key, name, unit in [
         ("meet", "Rendezvous", "ms"),
         ("spread", "Spreading one failure", "ms"),

@@ -8,8 +8,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 
 import numpy
 from measure import BIN, ENVIRONMENT, HERE, PPLAUNCH, VENV, Measure
@@ -17,8 +16,8 @@ from safetensors.numpy import save_file
 
 MODEL = "openai-community/gpt2"
 VOCABULARY = 50257
-CACHE = BIN.parent / "bench"
-EXPORTED = CACHE / "gpt2.pt2"
+SCRATCH = BIN.parent / "bench"
+EXPORTED = SCRATCH / "gpt2.pt2"
 ROWS, TOKENS = 2, 64  # Of one micro-batch.
 MICRO_BATCHES = 40
 # Before these, caches are cold and weights unpacked. After them, a stage may have the cores alone.
@@ -34,21 +33,23 @@ WHOLE = ("Launch to exit", "s")
 Figures = dict[tuple[str, str], float]
 
 
+def export(path: Path, *options: str) -> float:
+    """Returns the seconds that it took, less any download. It leaves the weights cached."""
+    SCRATCH.mkdir(exist_ok=True)
+    fetch = f"from transformers import AutoModel; AutoModel.from_pretrained('{MODEL}')"
+    run([sys.executable, "-c", fetch], ENVIRONMENT)
+    began = time.monotonic()
+    run([PPLAUNCH, "export", MODEL, "-o", str(path), *options])
+    return time.monotonic() - began
+
+
+@cache
 def seconds_to_export() -> float:
-    """Exports once, and remembers how long that took. A download is not part of it."""
-    took = EXPORTED.with_suffix(".seconds")
-    if not (EXPORTED.exists() and took.exists()):
-        CACHE.mkdir(exist_ok=True)
-        fetch = f"from transformers import AutoModel; AutoModel.from_pretrained('{MODEL}')"
-        run([sys.executable, "-c", fetch], ENVIRONMENT)
-        began = time.monotonic()
-        run([PPLAUNCH, "export", MODEL, "-o", str(EXPORTED), "--inputs", "input_ids"])
-        took.write_text(str(time.monotonic() - began))
-    return float(took.read_text())
+    return export(EXPORTED, "--inputs=input_ids")
 
 
 def random_tokens(micro_batches: int) -> str:
-    path = CACHE / f"tokens-{micro_batches}.safetensors"
+    path = SCRATCH / f"tokens-{micro_batches}.safetensors"
     ids = numpy.random.default_rng(0).integers(VOCABULARY, size=(micro_batches * ROWS, TOKENS))
     save_file({"input_ids": ids}, path)
     return str(path)
@@ -84,7 +85,7 @@ def launch(stages: int, micro_batches: int, *options: str) -> Figures:
 
 
 def ours(stages: int) -> Figures:
-    trace = CACHE / "trace.json"
+    trace = SCRATCH / "trace.json"
     megabytes = launch(stages, MICRO_BATCHES, f"--trace={trace}")[MEMORY]
     finished = defaultdict(list)
     for event in json.loads(trace.read_text())["traceEvents"]:
@@ -108,8 +109,7 @@ def peer() -> Figures:
 
 
 def take_turns(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> list[Measure]:
-    """Each turn gives several figures. One short run brings the weights into the page cache."""
-    launch(2, 1)
+    """Each turn gives several figures."""
     measures: dict[tuple[str, str], Measure] = {}
     for _ in range(rounds):
         for name, turn in contenders.items():
@@ -120,18 +120,26 @@ def take_turns(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> 
 
 
 def beside_the_peer(rounds: int) -> Iterator[Measure]:
-    export = seconds_to_export()
+    seconds = seconds_to_export()
     contenders: dict[str, Callable[[], Figures]] = {
         "pplaunch, 2 stages": partial(ours, 2),
         "pipelining, 2 stages": peer,
         "pplaunch, 1 stage": partial(ours, 1),
     }
     first, *others = take_turns(contenders, rounds)
-    first.samples["the one-off export"] = [export]
+    first.samples["the one-off export"] = [seconds]
     yield from (first, *others)
 
 
 def growing(rounds: int) -> Iterator[Measure]:
     seconds_to_export()
-    sizes = {f"{count * ROWS} rows, 2 stages": partial(launch, 2, count) for count in (80, 8)}
+    output = SCRATCH / "logits.safetensors"
+
+    def writing(micro_batches: int) -> Figures:
+        figures = launch(2, micro_batches, f"--output={output}")
+        output.unlink()
+        return figures
+
+    # Enough for either run to pack its weights.
+    sizes = {f"{count * ROWS} rows, 2 stages": partial(writing, count) for count in (160, 16)}
     yield from take_turns(sizes, rounds)

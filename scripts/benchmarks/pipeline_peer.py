@@ -22,8 +22,8 @@ def report(*_: object) -> None:
     sys.stdout.write(f"{dist.get_rank()} {time.monotonic()}\n")
 
 
-@torch.no_grad()
 def main(name: str, path: str, rows: int, cut: str) -> None:
+    torch.set_grad_enabled(False)
     dist.init_process_group("gloo")
     model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
     model.config.use_cache = False

@@ -5,22 +5,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy
-from measure import ENVIRONMENT, HERE, PPLAUNCH, VENV, Measure
-from pipeline import CACHE, MEMORY, MODEL, RATE, TOKENS, VOCABULARY, Figures, run, take_turns
+from measure import HERE, PPLAUNCH, VENV, Measure
+from pipeline import SCRATCH, MEMORY, MODEL, RATE, TOKENS, VOCABULARY, Figures, export, run, take_turns
 from safetensors.numpy import save_file
 
-EXPORTED = CACHE / "gpt2-train.pt2"
-DATA = CACHE / "training.safetensors"
+EXPORTED = SCRATCH / "gpt2-train.pt2"
+DATA = SCRATCH / "training.safetensors"
 BATCH, MICRO_BATCHES = 16, 8
 STEPS = 3  # The first makes the optimizer's state, and is not timed.
 PEER_CUT = 8  # The peer is fastest at block 8 or 9, and takes less memory at 8.
 
 
 def prepare() -> None:
-    CACHE.mkdir(exist_ok=True)
-    if not EXPORTED.exists():
-        inputs = "--inputs=input_ids,labels"
-        run([PPLAUNCH, "export", MODEL, "-o", str(EXPORTED), "--task=train", inputs], ENVIRONMENT)
+    export(EXPORTED, "--task=train", "--inputs=input_ids,labels")
     ids = numpy.random.default_rng(0).integers(VOCABULARY, size=(STEPS * BATCH, TOKENS))
     save_file({"input_ids": ids, "labels": ids}, DATA)
 
@@ -31,7 +28,7 @@ def figures(step_ends: list[float], megabytes: float) -> Figures:
 
 
 def ours(stages: int) -> Figures:
-    trace = CACHE / "trace.json"
+    trace = SCRATCH / "trace.json"
     command = [PPLAUNCH, "--device=cpu", f"--nproc-per-node={stages}", str(EXPORTED), "--train"]
     command += [f"--input={DATA}", f"--batch-size={BATCH}", f"--micro-batches={MICRO_BATCHES}"]
     _, megabytes = run([*command, f"--trace={trace}"])

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 
-class Half(nn.Module):
+class Half(nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any, is_first: bool, cut: int) -> None:
         super().__init__()
         body = model.transformer
