@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
+from pathlib import Path
 
 import numpy
 from measure import BIN, ENVIRONMENT, HERE, PPLAUNCH, VENV, Measure

@@ -6,7 +6,18 @@ from functools import partial
 
 import numpy
 from measure import HERE, PPLAUNCH, VENV, Measure
-from pipeline import SCRATCH, MEMORY, MODEL, RATE, TOKENS, VOCABULARY, Figures, export, run, take_turns
+from pipeline import (
+    MEMORY,
+    MODEL,
+    RATE,
+    SCRATCH,
+    TOKENS,
+    VOCABULARY,
+    Figures,
+    export,
+    run,
+    take_turns,
+)
 from safetensors.numpy import save_file
 
 EXPORTED = SCRATCH / "gpt2-train.pt2"
