@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from measure import ENVIRONMENT, HERE, PPLAUNCH, Measure, interleave
+from measure import ENVIRONMENT, HERE, PPLAUNCH, Measure, interleave, side_by_side
 
 MODEL = "openai-community/gpt2"
 NEW_TOKENS = 64
@@ -71,6 +71,7 @@ def rates(rounds: int) -> Iterator[Measure]:
         contenders = {
             "pplaunch, 2 stages": lambda: our_rate(2),
             "pplaunch, 1 stage": lambda: our_rate(1),
+            "two 1-stage jobs at once": lambda: side_by_side(lambda: our_rate(1)),
             f"generate(), batch {HALF}": lambda: peer_rate(HALF),
             f"generate(), batch {len(PROMPTS)}": lambda: peer_rate(len(PROMPTS)),
         }

@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +39,7 @@ class Measure:
             median = self.median(contender)
             spread = f"{min(samples):.4g} to {max(samples):.4g}"
             ratio = f"ours / this = {ours / median:.3g}" if median else ""
-            print(f"  {contender:24}{median:10.4g}   {spread:22} n={len(samples):<4}{ratio}")
+            print(f"  {contender:26}{median:10.4g}   {spread:22} n={len(samples):<4}{ratio}")
         sys.stdout.flush()
 
 
@@ -59,6 +60,12 @@ def interleave(
                     if round_number > 0:
                         samples[name].append(value)
     return samples
+
+
+def side_by_side(rate: Callable[[], float]) -> float:
+    """The sum of two runs at once. They share caches and memory, so no two stages can do better."""
+    with ThreadPoolExecutor(2) as pool:
+        return sum(run.result() for run in [pool.submit(rate), pool.submit(rate)])
 
 
 def family(root: int) -> list[int]:

@@ -12,7 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy
-from measure import BIN, ENVIRONMENT, HERE, PPLAUNCH, VENV, Measure
+from measure import BIN, ENVIRONMENT, HERE, PPLAUNCH, VENV, Measure, side_by_side
 from safetensors.numpy import save_file
 
 MODEL = "openai-community/gpt2"
@@ -49,6 +49,7 @@ def seconds_to_export() -> float:
     return export(EXPORTED, "--inputs=input_ids")
 
 
+@cache
 def random_tokens(micro_batches: int) -> str:
     path = SCRATCH / f"tokens-{micro_batches}.safetensors"
     ids = numpy.random.default_rng(0).integers(VOCABULARY, size=(micro_batches * ROWS, TOKENS))
@@ -85,16 +86,21 @@ def launch(stages: int, micro_batches: int, *options: str) -> Figures:
     return {WHOLE: time.monotonic() - began, MEMORY: megabytes}
 
 
-def ours(stages: int) -> Figures:
-    trace = SCRATCH / "trace.json"
-    megabytes = launch(stages, MICRO_BATCHES, f"--trace={trace}")[MEMORY]
+def traced(stages: int) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder) / "trace.json"
+        megabytes = launch(stages, MICRO_BATCHES, f"--trace={trace}")[MEMORY]
+        events = json.loads(trace.read_text())["traceEvents"]
     finished = defaultdict(list)
-    for event in json.loads(trace.read_text())["traceEvents"]:
+    for event in events:
         if event["name"] == "forward":
             finished[event["tid"]].append((event["ts"] + event["dur"]) / 1e6)
+    return {MEMORY: megabytes, RATE: steady_rate(finished)}
+
+
+def ours(stages: int) -> Figures:
     # The whole of a run of one micro-batch, its exit included.
-    first = launch(stages, 1)[WHOLE]
-    return {FIRST: first, MEMORY: megabytes, RATE: steady_rate(finished)}
+    return {FIRST: launch(stages, 1)[WHOLE]} | traced(stages)
 
 
 def peer() -> Figures:
@@ -126,6 +132,7 @@ def beside_the_peer(rounds: int) -> Iterator[Measure]:
         "pplaunch, 2 stages": partial(ours, 2),
         "pipelining, 2 stages": peer,
         "pplaunch, 1 stage": partial(ours, 1),
+        "two 1-stage jobs at once": lambda: {RATE: side_by_side(lambda: traced(1)[RATE])},
     }
     first, *others = take_turns(contenders, rounds)
     first.samples["the one-off export"] = [seconds]
