@@ -69,10 +69,10 @@ Tokens choose(const at::Tensor& logits, const Turn& turn) {
 DecoderStage::DecoderStage(const Model& model, const Decoder& decoder, const Bounds& bounds,
                            size_t index)
     : DecoderStage(model, decoder, Cuts(model.graph, decoder.residents()), bounds.at(index),
-                   bounds.at(index + 1)) {}
+                   bounds.at(index + 1), bounds.size() - 2 - index) {}
 
 DecoderStage::DecoderStage(const Model& model, const Decoder& decoder, const Cuts& cuts,
-                           size_t begin, size_t end)
+                           size_t begin, size_t end, size_t later_stages)
     : device_(model.device),
       is_last_(end == model.graph.steps.size()),
       inputs_{{decoder.ids, &Feed::ids},
@@ -81,7 +81,8 @@ DecoderStage::DecoderStage(const Model& model, const Decoder& decoder, const Cut
       caches_(caches_between(decoder, cuts, begin, end)),
       stage_(model, cuts, begin, end, followed_by(cuts.live(begin), caches_, &Cache::before),
              followed_by(is_last_ ? std::vector{decoder.logits} : cuts.live(end), caches_,
-                         &Cache::after)) {}
+                         &Cache::after),
+             later_stages) {}
 
 Stack DecoderStage::values_of(const Feed& feed) const {
   Stack values;

@@ -31,7 +31,7 @@ class DecoderStage {
   };
 
   DecoderStage(const Model& model, const Decoder& decoder, const Cuts& cuts, size_t begin,
-               size_t end);
+               size_t end, size_t later_stages);
   void regroup(Lane& lane, const Turn& turn) const;
 
   c10::Device device_;

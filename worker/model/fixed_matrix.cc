@@ -57,11 +57,14 @@ Matmul choose_matmul() {
 }
 
 FixedMatrix::FixedMatrix(Matmul method, const at::Tensor& weight, bool transposes, Buffer mapping,
-                         bool is_looked_up)
+                         bool is_looked_up, size_t later_stages)
     : method_(method),
       by_columns_(transposes ? weight : weight.t()),
       mapping_(std::move(mapping)),
-      is_looked_up_(is_looked_up) {}
+      is_looked_up_(is_looked_up),
+      // Each stage is one micro-batch ahead of the next. So all pack at the same time, and the
+      // pipeline waits once.
+      products_before_packing_(kProductsBeforePacking + static_cast<int64_t>(later_stages)) {}
 
 std::optional<at::Tensor> FixedMatrix::multiply(const at::Tensor& left, const at::Tensor& bias) {
   const int64_t columns = by_columns_.size(0);
@@ -79,7 +82,7 @@ std::optional<at::Tensor> FixedMatrix::multiply(const at::Tensor& left, const at
 
 std::optional<at::Tensor> FixedMatrix::by_packed(const at::Tensor& left, int rows,
                                                  const at::Tensor& bias) {
-  if (products_++ == kProductsBeforePacking) pack();
+  if (products_before_packing_-- == 0) pack();
   if (!packed_) return std::nullopt;
   Sizes sizes = left.sizes().vec();
   sizes.back() = by_columns_.size(0);

@@ -21,9 +21,9 @@ Matmul choose_matmul();
 class FixedMatrix {
  public:
   // `transposes` says that the weight's rows are the product's columns. `is_looked_up` says that an
-  // embedding reads the same pages.
+  // embedding reads the same pages. `later_stages` counts those after the one that multiplies.
   FixedMatrix(Matmul method, const at::Tensor& weight, bool transposes, Buffer mapping,
-              bool is_looked_up);
+              bool is_looked_up, size_t later_stages);
 
   // left x this + bias, of float32 tensors. The bias may be undefined. Empty where the ordinary
   // kernel is to do it, which also words any error.
@@ -38,7 +38,7 @@ class FixedMatrix {
   at::Tensor by_columns_;  // [columns, inner]
   Buffer mapping_;
   bool is_looked_up_;
-  int64_t products_ = 0;
+  int64_t products_before_packing_;
   std::optional<PackedMatrix> packed_;
   std::set<int> large_row_counts_;  // that oneDNN has been given
 };

@@ -101,11 +101,13 @@ class FixedWeights::Lookups {
   std::clock_t spent_ = 0;
 };
 
-FixedWeights::FixedWeights(const Model& model, const Cuts& cuts, size_t begin, size_t end)
+FixedWeights::FixedWeights(const Model& model, const Cuts& cuts, size_t begin, size_t end,
+                           size_t later_stages)
     : graph_(model.graph),
       applies_(model.device.is_cpu() && c10::InferenceMode::is_enabled() && !cuts.state() &&
                model.weights_are_as_stored),
       matmul_(choose_matmul()),
+      later_stages_(later_stages),
       lookups_(std::make_shared<Lookups>()) {
   for (size_t i = begin; i < end; ++i) {
     for (const ValueId id : graph_.steps[i].inputs) {
@@ -147,8 +149,9 @@ Kernel FixedWeights::improve(const Step& step, Kernel kernel, const Stack& slots
   const auto& block = graph_.values[id].block;
   auto& matrix = matrices_[{id, product->transposes}];
   if (!matrix) {
-    matrix = std::make_shared<FixedMatrix>(matmul_, weight.toTensor(), product->transposes,
-                                           *mapping, block && looked_up_.contains(*block));
+    matrix =
+        std::make_shared<FixedMatrix>(matmul_, weight.toTensor(), product->transposes, *mapping,
+                                      block && looked_up_.contains(*block), later_stages_);
   }
   return [kernel = std::move(kernel), matrix, product](Stack& stack) {
     const auto result = multiply(*matrix, *product, stack);

@@ -16,7 +16,7 @@ class FixedWeights {
  public:
   // For steps [begin, end). It does nothing on a GPU, outside inference mode, or for a model that
   // writes to any of its weights or buffers.
-  FixedWeights(const Model& model, const Cuts& cuts, size_t begin, size_t end);
+  FixedWeights(const Model& model, const Cuts& cuts, size_t begin, size_t end, size_t later_stages);
 
   // The step's kernel, or one that gives its results to within rounding. `slots` holds the stored
   // values by ValueId. The kernel outlives this object.
@@ -28,6 +28,7 @@ class FixedWeights {
   const Graph& graph_;
   bool applies_;
   Matmul matmul_;
+  size_t later_stages_;
   // Blocks, by how the stage uses them.
   std::set<size_t> looked_up_;
   std::set<size_t> read_whole_;

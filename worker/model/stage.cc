@@ -55,7 +55,7 @@ Kernel copying_if_need_be(Kernel view) {
 }  // namespace
 
 Stage::Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end,
-             std::vector<ValueId> in, std::vector<ValueId> out)
+             std::vector<ValueId> in, std::vector<ValueId> out, size_t later_stages)
     : in_(std::move(in)), out_(std::move(out)), slots_(model.graph.values.size()) {
   const auto is_stored = [&](ValueId id) { return model.graph.values[id].stored; };
   Mover mover(model.device);
@@ -64,7 +64,7 @@ Stage::Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end,
       slots_[id] = mover.move(model.graph.values[id], model.stored.at(id)());
     }
   };
-  FixedWeights fixed_weights(model, cuts, begin, end);
+  FixedWeights fixed_weights(model, cuts, begin, end, later_stages);
   for (size_t i = begin; i < end; ++i) {
     Call call{model.graph.steps[i], model.kernels[i]};
     const bool is_view = call.step.op == "aten::view" || call.step.op == "aten::_unsafe_view";
@@ -86,9 +86,10 @@ Stage::Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end,
   }
 }
 
-Stage::Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end)
+Stage::Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end, size_t later_stages)
     : Stage(model, cuts, begin, end, cuts.live(begin),
-            end == model.graph.steps.size() ? output_values(model.graph) : cuts.live(end)) {}
+            end == model.graph.steps.size() ? output_values(model.graph) : cuts.live(end),
+            later_stages) {}
 
 Stack Stage::run(Stack values, const std::function<void()>& between_steps) {
   if (values.size() != in_.size()) {

@@ -12,13 +12,14 @@ namespace pplaunch {
 
 class Stage {
  public:
-  // Steps [begin, end), taking the values `in` and giving the values `out`.
+  // Steps [begin, end), taking the values `in` and giving the values `out`. The number of
+  // `later_stages` decides only when it packs its weights.
   Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end, std::vector<ValueId> in,
-        std::vector<ValueId> out);
+        std::vector<ValueId> out, size_t later_stages = 0);
 
   // One stage of a pipeline. It takes the values live at `begin`, and gives those live at `end`;
   // the last stage gives the model's outputs.
-  Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end);
+  Stage(const Model& model, const Cuts& cuts, size_t begin, size_t end, size_t later_stages = 0);
 
   const std::vector<ValueId>& in() const { return in_; }
 

@@ -6,7 +6,7 @@ namespace pplaunch {
 
 InferenceStage::InferenceStage(const Model& model, const Cuts& cuts, const Bounds& bounds,
                                size_t index)
-    : stage_(model, cuts, bounds.at(index), bounds.at(index + 1)),
+    : stage_(model, cuts, bounds.at(index), bounds.at(index + 1), bounds.size() - 2 - index),
       is_last_(index + 2 == bounds.size()),
       has_state_(cuts.state().has_value()),
       outputs_(model.graph.outputs) {}
