@@ -61,6 +61,14 @@ def test_a_run_resumes_on_any_number_of_stages(subject, tmp_path):
     assert_weights(again, found, 0)
 
 
+def test_a_resumed_run_keeps_its_rate_unless_given_another(subject, tmp_path):
+    whole_run, _ = subject.train(1, tmp_path, *options(tmp_path / "a", 4, "--lr", 0.02))
+    subject.train(1, tmp_path, *options(tmp_path / "b", 2, "--lr", 0.02))
+    resumed, job = subject.train(1, tmp_path, *options(tmp_path / "b", 4))
+    assert "--lr" not in job.stderr
+    assert_weights(resumed, whole_run, 0)
+
+
 def freeze(pids):
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
@@ -294,6 +302,7 @@ def test_an_interrupted_save_does_not_take_the_room_of_the_next(subject, run):
     (run / "step-00000005" / "manifest.json").unlink()
     job, after = on_a_disk_for(3.25, subject, run, 6)
     assert job.returncode == 0, job.stderr
+    assert "step-00000005 was cut short" in job.stderr
     assert whole(after) == [4, 6]
 
 

@@ -29,7 +29,7 @@ enum class Optimizer : uint8_t { kSgd, kAdamW };
 struct TrainingOptions {
   Order schedule = Order::kOneForwardOneBack;
   Optimizer optimizer = Optimizer::kAdamW;
-  double learning_rate = 1e-3;  // PyTorch's default for both
+  std::optional<double> learning_rate;
   std::optional<double> clip_norm;
   std::optional<int64_t> batch_size;
   std::optional<int64_t> steps;

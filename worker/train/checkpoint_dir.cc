@@ -90,7 +90,10 @@ std::optional<Checkpoint> CheckpointDir::newest(std::vector<std::string>& notes)
   std::vector<std::string> damage;
   for (const int64_t step : steps()) {
     const fs::path folder = checkpoint_path(dir_, step);
-    if (lacks_manifest(folder)) continue;
+    if (lacks_manifest(folder)) {
+      notes.push_back(cat("the saving of ", folder.string(), " was cut short, so it is discarded"));
+      continue;
+    }
     try {
       Checkpoint checkpoint = Checkpoint::read(folder);
       if (checkpoint.step != step) throw Error("it holds step ", checkpoint.step);

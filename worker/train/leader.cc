@@ -10,6 +10,8 @@ namespace pplaunch {
 namespace {
 
 constexpr std::chrono::minutes kBetweenCheckpoints{10};
+// PyTorch's, for both optimizers.
+constexpr double kDefaultLearningRate = 1e-3;
 // As in torch.nn.utils.clip_grad_norm_.
 constexpr double kClipEpsilon = 1e-6;
 
@@ -23,10 +25,9 @@ Leader::Leader(const Options& options, std::string model, Batches batches, bool 
             .seed = options.seed.value_or(0),
             .rows = batches_.all_rows,
             .batch_size = batches_.step.rows,
-            .learning_rate = asked.learning_rate};
+            .learning_rate = asked.learning_rate.value_or(kDefaultLearningRate)};
   settings_ = {.schedule = asked.schedule,
                .optimizer = asked.optimizer,
-               .learning_rate = asked.learning_rate,
                .batch_size = batches_.step.rows,
                .micro_batches = batches_.step.count,
                .steps = asked.steps.value_or(batches_.steps_in_one_pass()),
@@ -37,6 +38,7 @@ Leader::Leader(const Options& options, std::string model, Batches batches, bool 
   } else if (!options.output) {
     notes_.emplace_back("the weights will not be kept: add --output FILE or --checkpoint-dir DIR");
   }
+  settings_.learning_rate = state_.learning_rate;
   settings_.seed = state_.seed;
   settings_.done = state_.step;
 }
@@ -57,6 +59,7 @@ void Leader::resume(const Checkpoint& from) {
                      " or more, or ", kAfresh);
   }
   state_.step = from.step;
+  state_.learning_rate = options_.training.learning_rate.value_or(from.learning_rate);
   state_.seed = options_.seed.value_or(from.seed);
   state_.next_row = from.rows == state_.rows ? from.next_row : 0;
   const auto compare = [&](std::string_view what, auto before, auto now, std::string_view so = "") {
