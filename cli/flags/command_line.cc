@@ -35,7 +35,7 @@ constexpr Option kHelpAll{.group = kAbout,
   const auto meant = nearest(name, names);
   throw Error(concat("unknown option ", flag, ". ",
                      meant ? concat("Did you mean --", *meant, '?') : "--help lists them.",
-                     syntax.takes_words ? " The program's own go after its name." : ""));
+                     syntax.takes_words ? " A script's or model's own go after its name." : ""));
 }
 
 // Takes pplaunch's own arguments off the front of `arguments`, and respells them as "--name" and

@@ -70,7 +70,8 @@ Program resolve_program(ProgramKind kind, const std::vector<std::string>& words,
   const bool is_command = !contains(name, "/") && search_path(name, environment);
   require_readable(name, "script",
                    is_command ? "To run the program of that name, add --no-python."
-                              : "Check the path, or add -m if it is a module.");
+                              : "Check the path, or add -m if it is a module. A Hugging Face model "
+                                "needs `pplaunch export` first.");
   return run_through({find_python(environment), "-u"}, words);
 }
 

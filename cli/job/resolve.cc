@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "cli/job/cluster.h"
 #include "cli/job/executables.h"
 #include "cli/job/program.h"
@@ -107,6 +109,26 @@ void name_python_for_model(Job& job) {
   if (const auto python = default_python(job.environment)) job.environment["PYTHON_EXEC"] = *python;
 }
 
+// OpenMP's threads spin for milliseconds before they sleep. Where another program wants the cores,
+// that starves the thread they wait for. It reads this as it is loaded, too early for the worker.
+void limit_spinning_for_model(Job& job) {
+  if (job.program.is_model && !job.environment.contains("OMP_WAIT_POLICY")) {
+    job.environment.emplace("GOMP_SPINCOUNT", "2000");
+  }
+}
+
+// After a signal the worker finishes its step and saves, which on CPUs can take minutes.
+void allow_time_to_save(Settings& settings) {
+  const Program& program = settings.job.program;
+  const auto names_folder = [](const std::string& word) {
+    return word.starts_with("--checkpoint-dir") || word.starts_with("--checkpoint_dir");
+  };
+  if (program.is_model && !settings.origins.given("shutdown-timeout") &&
+      std::ranges::any_of(program.argv, names_folder)) {
+    set_option(settings, "shutdown-timeout", {"600", {SourceKind::kDetected, "--checkpoint-dir"}});
+  }
+}
+
 }  // namespace
 
 Settings read_settings(const CommandLine& line, const Environment& environment,
@@ -160,6 +182,8 @@ void resolve_settings(Settings& settings) {
   check_logs(job.logs, settings.origins);
   limit_threads(job);
   name_python_for_model(job);
+  limit_spinning_for_model(job);
+  allow_time_to_save(settings);
 }
 
 }  // namespace pplaunch

@@ -29,7 +29,7 @@ constexpr Option kOptions[] = {
      .value_name = "S",
      .default_value = "30",
      .torch_variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
-     .help = "Workers' time to stop after a signal",
+     .help = "Workers' time to stop after a signal; 600 for a model with --checkpoint-dir",
      .apply = [](Settings& s, Value v) { s.job.timeouts.shutdown = parse_seconds(v); }},
     {.group = kGroup,
      .name = "teardown-timeout",

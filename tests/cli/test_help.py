@@ -45,7 +45,7 @@ def test_headings_are_bold_on_a_terminal(env: dict[str, int], is_bold: bool) -> 
         (["--nnodse", "2"], "Did you mean --nnodes?"),
         (["--num_process", "2"], "Did you mean --num-processes?"),
         (["-role", "a"], "Did you mean --role?"),
-        (["--lr", "1"], "--help lists them. The program's own go after its name."),
+        (["--lr", "1"], "--help lists them. A script's or model's own go after its name."),
         (["confg"], "Did you mean `pplaunch config`?"),
         (["--role=a", "launch"], "Did you mean `pplaunch launch`, with the options after it?"),
         (["config", "update"], "found 'update'"),

@@ -28,12 +28,12 @@ def run_model(tmp_path, script):
     shutil.copy(PPLAUNCH, tmp_path)
     (tmp_path / "model.pt").touch()
 
-    def run(source, *args):
+    def run(source, *args, **variables):
         if source is not None:
             worker = script(STAND_IN + textwrap.dedent(source), "pplaunch-worker")
             worker.write_text(f"#!{sys.executable}\n{worker.read_text()}")
             worker.chmod(0o755)
-        env = {"PATH": "/nowhere"}  # No Python is needed.
+        env = {"PATH": "/nowhere", **variables}  # No Python is needed.
         return run_pplaunch(*args, executable=tmp_path / "pplaunch", cwd=tmp_path, env=env)
 
     return run
@@ -45,6 +45,33 @@ def test_each_rank_runs_the_worker_with_the_model_options_and_its_own_threads(ru
     argv = ["--errors-to-file", "model.pt", "--input", "a b"]
     assert sorted(result.stdout.splitlines()) == [f"0 {argv} None", f"1 {argv} None"]
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("variables", "count"),
+    [({}, "2000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
+)
+def test_threads_spin_briefly_unless_the_user_says_how(run_model, variables, count):
+    result = run_model("say(os.environ.get('GOMP_SPINCOUNT'))", "model.pt", **variables)
+    assert result.stdout == f"{count}\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "time"),
+    [
+        ("model.pt --train", "30s"),
+        ("model.pt --train --checkpoint-dir run", "10m"),
+        ("model.pt --train --checkpoint_dir=run", "10m"),
+        ("--shutdown-timeout 30 model.pt --train --checkpoint-dir run", "30s"),
+    ],
+)
+def test_a_run_with_checkpoints_gets_time_to_save(run_model, line, time):
+    source = """
+        with open(f"/proc/{os.getppid()}/stat") as guardian:
+            os.kill(int(guardian.read().rpartition(")")[2].split()[1]), signal.SIGTERM)
+        idle()
+    """
+    assert f"giving the workers {time}" in run_model(source, *line.split()).stderr
 
 
 @pytest.mark.parametrize("name", ["m.pt2", "m.pth", "m.ckpt", "m.safetensors", "m.onnx", "m.gguf"])

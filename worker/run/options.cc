@@ -127,7 +127,7 @@ constexpr Option kOptions[] = {
        options.training.optimizer =
            given.either<Optimizer>({"sgd", Optimizer::kSgd}, {"adamw", Optimizer::kAdamW});
      }},
-    {"--lr", "RATE", kTraining, "the learning rate (default: 0.001)",
+    {"--lr", "RATE", kTraining, "the learning rate (default: the checkpoint's, or 0.001)",
      [](Options& options, const Given& given) {
        options.training.learning_rate = given.real([](double x) { return x >= 0; }, "of 0 or more");
      }},
@@ -157,8 +157,10 @@ const Option& find_option(const std::string& typed) {
   if (found != std::end(kOptions)) return *found;
   std::vector<std::string> names;
   for (const Option& option : kOptions) names.emplace_back(option.name);
-  throw InputError(typed, " is not a model option. Those are ", join(names),
-                   ". The launcher's options, such as --nproc-per-node, go before the model.");
+  throw InputError(typed,
+                   " is not a model option. The launcher's options, such as --nproc-per-node, go "
+                   "before the model. A model takes ",
+                   join(names), ".");
 }
 
 void refuse_idle(const Option& option, Task task) {
