@@ -23,4 +23,9 @@ bool generates_to_stdout(const Program& program) {
          (has_option(program, "--prompt") || has_option(program, "--prompts"));
 }
 
+bool saves_checkpoints(const Program& program) {
+  return program.is_model &&
+         (has_option(program, "--checkpoint-dir") || has_option(program, "--checkpoint_dir"));
+}
+
 }  // namespace pplaunch

@@ -2,8 +2,7 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
+#include "agent/model_arguments.h"
 #include "cli/job/cluster.h"
 #include "cli/job/executables.h"
 #include "cli/job/program.h"
@@ -119,12 +118,7 @@ void limit_spinning_for_model(Job& job) {
 
 // After a signal the worker finishes its step and saves, which on CPUs can take minutes.
 void allow_time_to_save(Settings& settings) {
-  const Program& program = settings.job.program;
-  const auto names_folder = [](const std::string& word) {
-    return word.starts_with("--checkpoint-dir") || word.starts_with("--checkpoint_dir");
-  };
-  if (program.is_model && !settings.origins.given("shutdown-timeout") &&
-      std::ranges::any_of(program.argv, names_folder)) {
+  if (saves_checkpoints(settings.job.program) && !settings.origins.given("shutdown-timeout")) {
     set_option(settings, "shutdown-timeout", {"600", {SourceKind::kDetected, "--checkpoint-dir"}});
   }
 }
